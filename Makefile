@@ -1,0 +1,33 @@
+# `make demo VENV=` skips the install and uses the Python that you already have.
+VENV ?= .venv
+PYTHON ?= python3
+PY := $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
+BASICS := $(if $(VENV),$(VENV)/.basics)
+DEV := $(if $(VENV),$(VENV)/.dev)
+
+.PHONY: demo test gpu-check
+
+demo: $(BASICS)
+	$(PY) tools.py download demo
+	$(PY) train.py --preset demo
+	$(PY) infer.py demo/data/test/cat/synthetic-0.jpg --weights demo/weights/best.pth --attention demo/attention
+
+test: $(DEV)
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+	$(PY) -m pytest -q
+
+gpu-check: $(DEV)
+	$(PY) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: PyTorch sees no NVIDIA GPU.')"
+	$(PY) -m pytest -q -m cuda
+	$(PY) benchmarks/train.py
+
+$(VENV)/.basics: requirements.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PY) -m pip install -r requirements.txt
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.basics pyproject.toml
+	$(PY) -m pip install -e ".[dev]"
+	touch $@

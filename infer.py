@@ -1,0 +1,36 @@
+"""Classify photos with a trained model. It needs only the weights file; see --help."""
+
+import sys
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).with_name("src")))  # so that a clone runs with no install
+
+from quickvit import Classifier, Prediction
+from quickvit.commands import infer
+from quickvit.commands.console import run_script
+
+
+def main() -> int:
+    args = infer.parse_arguments()
+    photos = infer.find_photos(args.paths)
+    classifier = Classifier.load(args.weights, args.device, args.image_size)
+
+    with ExitStack() as files:
+        outputs: list[infer.Output] = [infer.print_json if args.json else partial(infer.print_text, args.top_k)]
+        if args.attention:
+            outputs.append(infer.attention_output(classifier, args.attention, args.rollout))
+        if args.csv:
+            outputs.append(files.enter_context(infer.csv_output(args.csv, min(args.top_k, len(classifier.classes)))))
+
+        all_read = True
+        for result in classifier.stream(photos):  # an unreadable photo gets its error, and the rest go on
+            all_read &= isinstance(result, Prediction)
+            for output in outputs:
+                output(result)
+    return 0 if all_read else 1
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,115 @@
+"""How well a model's probabilities match the labels."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+Z_95 = 1.959964
+CALIBRATION_BINS = 10
+
+
+def wilson_interval(share: float, count: int) -> tuple[float, float]:
+    """The 95% interval of a share. Unlike the usual plus or minus, it stays honest near 100% and on few photos."""
+    centre = share + Z_95**2 / (2 * count)
+    margin = Z_95 * math.sqrt(share * (1 - share) / count + Z_95**2 / (4 * count**2))
+    scale = 1 + Z_95**2 / count
+    return max(0.0, (centre - margin) / scale), min(1.0, (centre + margin) / scale)
+
+
+def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return np.where(whole > 0, part / np.maximum(whole, 1), np.nan)
+
+
+@dataclass(frozen=True)
+class Scores:
+    classes: list[str]
+    paths: list[str]
+    labels: np.ndarray  # [N]
+    probabilities: np.ndarray  # [N, classes]
+
+    @cached_property
+    def predictions(self) -> np.ndarray:
+        return self.probabilities.argmax(axis=1)
+
+    @cached_property
+    def confidence(self) -> np.ndarray:
+        return self.probabilities.max(axis=1)
+
+    @cached_property
+    def is_right(self) -> np.ndarray:
+        return self.predictions == self.labels
+
+    @property
+    def accuracy(self) -> float:
+        return float(self.is_right.mean())
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return wilson_interval(self.accuracy, len(self.labels))
+
+    def _by_class(self, labels: np.ndarray) -> np.ndarray:
+        return np.bincount(labels, minlength=len(self.classes))
+
+    @property
+    def support(self) -> np.ndarray:
+        return self._by_class(self.labels)
+
+    @property
+    def recall(self) -> np.ndarray:
+        """NaN for a class with no photos."""
+        return _ratio(self._by_class(self.labels[self.is_right]), self.support)
+
+    @property
+    def precision(self) -> np.ndarray:
+        """NaN for a class that was never predicted."""
+        return _ratio(self._by_class(self.labels[self.is_right]), self._by_class(self.predictions))
+
+    @property
+    def balanced_accuracy(self) -> float:
+        return float(np.nanmean(self.recall))
+
+    @property
+    def top5_accuracy(self) -> float:
+        true = np.take_along_axis(self.probabilities, self.labels[:, None], axis=1)
+        return float((self.is_right | ((self.probabilities >= true).sum(axis=1) <= 5)).mean())
+
+    def confusions(self) -> list[tuple[int, int, int]]:
+        """The confusion matrix's non-zero cells as (true, predicted, photos), the largest first."""
+        pairs, counts = np.unique(np.stack([self.labels, self.predictions], axis=1), axis=0, return_counts=True)
+        return sorted(map(tuple, np.column_stack([pairs, counts]).tolist()), key=lambda cell: -cell[2])
+
+    def calibration(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each band of confidence that has photos: their number, mean confidence and accuracy."""
+        bands = np.digitize(self.confidence, np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1], right=True)
+        counts = np.bincount(bands)
+        confidence, accuracy = (_ratio(np.bincount(bands, v), counts) for v in (self.confidence, self.is_right))
+        return counts[counts > 0], confidence[counts > 0], accuracy[counts > 0]
+
+    @property
+    def calibration_error(self) -> float:
+        counts, confidence, accuracy = self.calibration()
+        return float(np.average(np.abs(confidence - accuracy), weights=counts))
+
+    def confident_mistakes(self, count: int) -> list[int]:
+        wrong = np.flatnonzero(~self.is_right)
+        return wrong[np.argsort(-self.confidence[wrong], kind="stable")[:count]].tolist()
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "images": len(self.labels),
+            "accuracy": self.accuracy,
+            "accuracy_interval": self.interval,
+            "balanced_accuracy": self.balanced_accuracy,
+            "top5_accuracy": self.top5_accuracy,
+            "calibration_error": self.calibration_error,
+        }
+
+    def __str__(self) -> str:
+        low, high = self.interval
+        return (
+            f"accuracy {self.accuracy:.2%} (95% interval {low:.1%} to {high:.1%}), "
+            f"balanced {self.balanced_accuracy:.2%}, on {len(self.labels):,} photos"
+        )

@@ -1,0 +1,100 @@
+"""One self-contained HTML page on how a model did."""
+
+import base64
+import io
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from quickvit.analysis.metrics import Scores
+from quickvit.data.image import UnreadableImage
+from quickvit.data.preprocess import View
+from quickvit.files import write_text
+from quickvit.messages import UserError, notice, require
+
+MISTAKES, ATTENTION_MAPS, MATRIX_CLASSES, CONFUSED_PAIRS = 24, 6, 100, 12
+THUMBNAIL_SIDE = 160
+
+
+def write_report(
+    path: Path,
+    scores: dict[str, Scores],
+    view: View,
+    temperature: float,
+    draw_attention: Callable[[np.ndarray], Image.Image] | None,
+    summary: str,
+    settings: dict[str, Any],
+    history: list[dict[str, Any]],
+) -> None:
+    """Every split in `scores` gets its headline figures. The first is shown in detail."""
+    try:
+        jinja = require("jinja2", "it")
+        charts = require("quickvit.analysis.charts", "it")
+    except UserError as error:
+        notice(f"Skipped the report: {error}")
+        return
+    split, shown = next(iter(scores.items()))
+    whole_photo = View(THUMBNAIL_SIDE, 1.0, view.value_range)
+    confusions = shown.confusions()
+    examples = np.linspace(0, len(shown.paths) - 1, min(ATTENTION_MAPS, len(shown.paths)), dtype=int).tolist()
+    template = jinja.Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"), autoescape=True)
+    page = template.render(
+        scores=scores,
+        split=split,
+        shown=shown,
+        classes=shown.classes,
+        temperature=temperature,
+        curves=_data_url("svg+xml", charts.training_curves(history)) if history else None,
+        calibration=_data_url("svg+xml", charts.calibration_chart(shown)),
+        by_class=sorted(
+            zip(shown.classes, shown.support, shown.precision, shown.recall, strict=True),
+            key=lambda row: np.nan_to_num(row[3], nan=2),
+        ),
+        matrix=_matrix(confusions, shown.support),
+        confused=[cell for cell in confusions if cell[0] != cell[1]][:CONFUSED_PAIRS],
+        mistakes=_pictures(shown, shown.confident_mistakes(MISTAKES), lambda photo: whole_photo.decode(photo).image),
+        attention=_pictures(shown, examples, lambda photo: draw_attention(view.pixels(photo)))
+        if draw_attention
+        else [],
+        summary=summary,
+        settings=settings,
+    )
+    write_text(path, page)
+    notice(f"Wrote {path}.")
+
+
+def _matrix(confusions: list[tuple[int, int, int]], support: np.ndarray) -> dict[str, Any]:
+    """The cells to draw. Past what a page can show, keep the classes that are most often confused."""
+    errors: Counter[int] = Counter()
+    for true, predicted, count in confusions:
+        errors.update({true: count, predicted: count} if true != predicted else {})
+    labels = sorted(sorted(range(len(support)), key=lambda label: -errors[label])[:MATRIX_CLASSES])
+    place = {label: index for index, label in enumerate(labels)}
+    cells = [
+        {"row": place[true], "column": place[predicted], "count": count, "share": count / support[true]}
+        for true, predicted, count in confusions
+        if true in place and predicted in place
+    ]
+    return {"labels": labels, "cells": cells}
+
+
+def _pictures(scores: Scores, indices: Iterable[int], draw: Callable[[str], Image.Image]) -> list[dict[str, Any]]:
+    pictures = []
+    for index in indices:
+        with suppress(UnreadableImage):  # it was moved after it was scored
+            image = draw(scores.paths[index])
+            scale = THUMBNAIL_SIDE / max(image.size)
+            small = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
+            small.info = {}  # a report gets shared, and a photo's comments should not go with it
+            small.save(jpeg := io.BytesIO(), "JPEG", quality=85)
+            pictures.append({"index": index, "url": _data_url("jpeg", jpeg.getvalue())})
+    return pictures
+
+
+def _data_url(kind: str, picture: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"

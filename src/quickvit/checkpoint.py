@@ -1,0 +1,121 @@
+"""Checkpoints: tensors and plain values, saved atomically and loaded without running any pickle."""
+
+import pickle
+import zipfile
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from quickvit.data.preprocess import Preprocessing
+from quickvit.files import atomic_write
+from quickvit.messages import UserError, first_line
+from quickvit.model.architecture import Architecture
+from quickvit.model.position import resample_positions
+from quickvit.model.vit import VisionTransformer
+
+FORMAT_VERSION = 1
+
+
+class SkipRandomWeights(TorchFunctionMode):
+    """Drawing weights that are about to be replaced would take longer than reading the file."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            return kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    architecture: Architecture
+    classes: list[str]
+    preprocessing: Preprocessing
+    model: dict[str, Tensor]
+    temperature: float = 1.0  # logits are divided by this before the softmax
+    training: dict[str, Any] | None = None  # only in last.pth: what --resume needs
+
+    def at_size(self, image_size: int) -> "Checkpoint":
+        architecture = replace(self.architecture, image_size=image_size)
+        return replace(
+            self,
+            architecture=architecture,
+            preprocessing=replace(self.preprocessing, image_size=image_size),
+            model=self.model | {"pos_embed": resample_positions(self.model["pos_embed"], architecture.grid_size)},
+        )
+
+    def build_model(self) -> VisionTransformer:
+        with SkipRandomWeights():
+            model = VisionTransformer(self.architecture, len(self.classes))
+        load_weights(model, self.model, assign=True)
+        return model.eval()
+
+    def save(self, path: Path) -> None:
+        contents = {
+            "format": "quickvit",
+            "format_version": FORMAT_VERSION,
+            **vars(self),
+            "architecture": asdict(self.architecture),
+            "preprocessing": asdict(self.preprocessing),
+        }
+        try:
+            with atomic_write(path) as file:
+                torch.save(contents, file)
+        except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
+            cause = first_line(error.__context__ or error)
+            raise UserError(f"could not save {path}: {cause}. Any earlier copy is intact; free some space.") from error
+
+    @classmethod
+    def load(cls, path: Path) -> "Checkpoint":
+        return cls.from_contents(read_tensors(path), path)
+
+    @classmethod
+    def from_contents(cls, contents: Any, path: Path) -> "Checkpoint":
+        if not is_checkpoint(contents):
+            raise UserError(f"{path} is not a quickvit checkpoint. To start from its weights, use --pretrained.")
+        try:
+            if (version := contents["format_version"]) > FORMAT_VERSION:
+                raise UserError(f"{path} is from a newer quickvit (format version {version}). Upgrade to open it.")
+            return cls(
+                Architecture(**contents["architecture"]),
+                contents["classes"],
+                Preprocessing.from_dict(contents["preprocessing"]),
+                contents["model"],
+                contents["temperature"],
+                contents["training"],
+            )
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{path} is damaged: it lacks {first_line(error)}. Use another copy.") from error
+
+
+def is_checkpoint(contents: Any) -> bool:
+    return isinstance(contents, dict) and contents.get("format") == "quickvit"
+
+
+def read_tensors(path: Path) -> Any:
+    """What torch.save wrote, after checking the checksums that torch.load ignores."""
+    if not path.is_file():
+        raise UserError(f"there is no checkpoint at {path}. Train one first, or name another with --weights.")
+    with path.open("rb") as file:
+        if not b"PK".startswith(file.read(2)):
+            raise UserError(f"{path} is not a quickvit checkpoint, nor any file that torch.save writes today.")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():
+                raise zipfile.BadZipFile
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(f"{path} is not a quickvit checkpoint: it holds Python objects, which can run code.") from error
+    except Exception as error:
+        raise UserError(f"{path} is damaged or incomplete. Copy it again, or use another checkpoint.") from error
+
+
+def load_weights(model: VisionTransformer, weights: dict[str, Tensor], assign: bool = False) -> None:
+    try:
+        model.load_state_dict(weights, assign=assign)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()[:200].rstrip(". ")
+        raise UserError(f"the weights do not fit the model ({cause}). Was the model's code changed?") from error

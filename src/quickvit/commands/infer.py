@@ -1,0 +1,121 @@
+"""infer.py's arguments, and the forms that its answers take."""
+
+import argparse
+import csv
+import io
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from quickvit.commands.console import Parser
+from quickvit.data.image import UnreadableImage
+from quickvit.data.walk import walk
+from quickvit.files import atomic_write
+from quickvit.inference.predictor import Classifier, Prediction
+from quickvit.messages import UserError, notice, printable
+
+Result = Prediction | UnreadableImage
+Output = Callable[[Result], None]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = Parser(description="Classify photos with a trained model (.pth or .onnx).")
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="photos, or folders of them")
+    parser.add_model_options()
+    parser.add_argument("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
+    parser.add_argument("--top-k", type=int, default=3, metavar="K", help="classes to show a photo; default: 3")
+    parser.add_argument("--json", action="store_true", help="print one JSON object a photo")
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="also write a spreadsheet")
+    parser.add_argument("--attention", type=Path, metavar="DIR", help="save where the model looked in each photo")
+    parser.add_argument("--rollout", action="store_true", help="trace that attention back through all the blocks")
+    args = parser.parse_args()
+    if args.top_k < 1:
+        raise UserError(f"--top-k is {args.top_k}. Use 1 or more.")
+    if args.rollout and not args.attention:
+        raise UserError("--rollout changes the attention pictures. Add --attention DIR.")
+    if args.csv and args.csv.exists() and args.csv.suffix.lower() != ".csv":
+        raise UserError(f"--csv would overwrite {args.csv}. Give it the name of a .csv file.")
+    return args
+
+
+def find_photos(paths: list[str]) -> list[str]:
+    photos = []
+    for path in paths:
+        found = list(walk(path, Counter()).all_photos()) if os.path.isdir(path) else [path]
+        if not found:
+            notice(f"There are no photos in {path}.")
+        photos += found
+    if not photos:
+        raise UserError("there is nothing to classify. Name photos, or folders that hold some.")
+    return photos
+
+
+def print_text(top_k: int, result: Result) -> None:
+    if isinstance(result, Prediction):
+        print(printable(f"{result.path}: " + ", ".join(f"{name} {share:.1%}" for name, share in result.top(top_k))))
+    else:
+        notice(f"error: {result}")
+
+
+def print_json(result: Result) -> None:
+    if isinstance(result, Prediction):
+        print(json.dumps({"path": result.path} | vars(result)))
+    else:
+        print(json.dumps({"path": result.source, "error": result.reason}))
+
+
+def spreadsheet_text(text: str) -> str:
+    """A leading apostrophe stops a spreadsheet from running a name such as =1+1 as a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
+
+
+@contextmanager
+def csv_output(path: Path, ranks: int) -> Iterator[Output]:
+    with atomic_write(path) as file:
+        # The byte-order mark is how Excel knows that the names are UTF-8.
+        text = io.TextIOWrapper(file, "utf-8-sig", errors="backslashreplace", newline="", write_through=True)
+        writer = csv.writer(text)
+        runners_up = [f"{column}_{rank}" for rank in range(2, ranks + 1) for column in ("label", "probability")]
+        writer.writerow(["path", "label", "probability", *runners_up, "error"])
+
+        def write(result: Result) -> None:
+            if isinstance(result, Prediction):
+                cells = [cell for name, share in result.top(ranks) for cell in (name, f"{share:.6f}")]
+                writer.writerow(map(spreadsheet_text, [str(result.path), *cells, ""]))
+            else:
+                writer.writerow(map(spreadsheet_text, [str(result.source), *[""] * 2 * ranks, result.reason]))
+
+        yield write
+        text.detach()
+
+
+def attention_painter(classifier: Classifier, rollout: bool = False) -> Callable[[np.ndarray], Image.Image] | None:
+    """None for an exported model, whose graph gives out nothing but probabilities."""
+    if (scorer := getattr(classifier.engine, "scorer", None)) is None:
+        return None
+    from quickvit.analysis.attention import attention_picture
+
+    return partial(attention_picture, scorer, rollout=rollout)
+
+
+def attention_output(classifier: Classifier, folder: Path, rollout: bool) -> Output:
+    if not (paint := attention_painter(classifier, rollout)):
+        raise UserError("--attention needs the .pth checkpoint, not an exported model. Name it with --weights.")
+    folder.mkdir(parents=True, exist_ok=True)
+    used: Counter[str] = Counter()
+
+    def save(result: Result) -> None:
+        if isinstance(result, Prediction) and result.path:
+            stem = os.fsencode(Path(result.path).stem)[:200].decode(errors="ignore")
+            used[stem.casefold()] += 1  # cat/1.jpg and dog/1.jpg both get a picture
+            number = f"-{count}" if (count := used[stem.casefold()]) > 1 else ""
+            paint(classifier.view.pixels(result.path)).save(folder / f"{stem}.attention{number}.png", compress_level=1)
+
+    return save

@@ -1,0 +1,96 @@
+"""tools.py's commands. Each imports its machinery only when it runs."""
+
+import argparse
+import json
+import shlex
+from contextlib import suppress
+from pathlib import Path
+
+from quickvit.commands.console import Parser
+from quickvit.messages import UserError, notice
+
+
+def make_parser() -> Parser:
+    parser = Parser(description="Fetch data, and evaluate or export a trained model.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser("download", help="lay out a public data set, or draw the demo's")
+    command.add_argument("name", metavar="NAME", help="pets, pets-cat-dog, food101, dtd, cifar100 or demo")
+    command.add_argument("--out", type=Path, metavar="DIR", help="default: data/NAME, or demo/data for the demo")
+    command.set_defaults(run=download)
+
+    command = commands.add_parser("evaluate", help="score a model on labelled photos, and write a report")
+    command.add_argument("folder", metavar="DIR", help="holds class folders")
+    command.add_model_options()
+    command.add_argument("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
+    command.add_argument("--json", action="store_true", help="print one JSON object")
+    command.add_argument("--report", type=Path, metavar="FILE", help="default: evaluation.html beside the weights")
+    command.set_defaults(run=evaluate)
+
+    command = commands.add_parser("export", help="write one ONNX file, checked against PyTorch")
+    command.add_model_options()
+    command.add_argument("--out", type=Path, metavar="FILE", help="default: model[-int8|-fp16].onnx beside the weights")
+    kinds = command.add_mutually_exclusive_group()
+    kinds.add_argument("--int8", dest="kind", action="store_const", const="int8", help="quantise, for a CPU")
+    kinds.add_argument("--fp16", dest="kind", action="store_const", const="fp16", help="half precision, for TensorRT")
+    command.add_argument("--data-dir", metavar="DIR", help="real photos to check on; default: those it was trained on")
+    command.set_defaults(run=export, kind="fp32")
+    return parser
+
+
+def download(args: argparse.Namespace) -> None:
+    from quickvit.data.download import download_set
+
+    is_demo = args.name == "demo"
+    folder = args.out or Path("demo/data" if is_demo else f"data/{args.name}")
+    download_set(args.name, folder)
+    print(folder)
+    notice(f"Next: python train.py --preset {'demo' if is_demo else 'probe'} --data-dir {shlex.quote(str(folder))}")
+
+
+def evaluate(args: argparse.Namespace) -> None:
+    from quickvit.analysis.evaluation import score_folder
+    from quickvit.analysis.report import write_report
+    from quickvit.commands.infer import attention_painter
+    from quickvit.inference.predictor import Classifier
+
+    report = args.report or Path(args.weights).with_name("evaluation.html")
+    if report.suffix.lower() != ".html":
+        raise UserError(f"--report is {report}. Give it a name that ends in .html.")
+    if report.resolve().is_relative_to(Path(args.folder).resolve()):
+        raise UserError(f"{report} is inside {args.folder}, where nothing is ever written. Move it with --report.")
+    classifier = Classifier.load(args.weights, args.device, args.image_size)
+    scores, speed, findings = score_folder(classifier, args.folder)
+    summary = "\n".join([f"{len(scores.labels):,} photos in {args.folder}.", *findings.describe()])
+    notice(summary)
+    result = scores.as_dict() | {"images_per_second": speed}
+    print(json.dumps(result) if args.json else f"{scores}, {speed:,.1f} photos/s", flush=True)
+    settings = {"weights": args.weights, **vars(classifier.engine.preprocessing)}
+    paint = attention_painter(classifier)
+    write_report(
+        report, {args.folder: scores}, classifier.view, classifier.engine.temperature, paint, summary, settings, []
+    )
+
+
+def export(args: argparse.Namespace) -> None:
+    from quickvit.inference.export import export_model
+    from quickvit.inference.pytorch import load_checkpoint
+
+    weights = Path(args.weights)
+    out = args.out or weights.with_name("model.onnx" if args.kind == "fp32" else f"model-{args.kind}.onnx")
+    if out.suffix.lower() != ".onnx":
+        raise UserError(f"--out is {out}. Give it a name that ends in .onnx, which is how infer.py knows it.")
+    checkpoint = load_checkpoint(weights, args.image_size)
+    agreement = export_model(checkpoint, args.kind, args.data_dir or _training_folder(weights, checkpoint.classes), out)
+    print(f"{out}: {out.stat().st_size / 1e6:.1f} MB, {agreement}")
+
+
+def _training_folder(weights: Path, classes: list[str]) -> str | None:
+    """Where the run beside these weights found its photos. best.pth gets shared, so it holds no paths itself."""
+    from quickvit.checkpoint import Checkpoint
+
+    with suppress(UserError):
+        last = Checkpoint.load(weights.with_name("last.pth"))
+        if last.training and last.classes == classes and Path(last.training["settings"]["data_dir"]).is_dir():
+            return last.training["settings"]["data_dir"]
+    return None

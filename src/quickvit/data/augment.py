@@ -1,0 +1,78 @@
+"""Crop, flip and colour jitter for a whole batch on the device, with a separate draw for each photo.
+
+Drawing is apart from applying: a draw is a row of eight numbers, made on the host from the seed and the epoch.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quickvit.data.normalise import channels_first
+from quickvit.settings import ViewSettings
+
+MAX_ASPECT = 4 / 3
+CROP_TRIES = 10
+
+
+def draw_augmentations(sizes: np.ndarray, settings: ViewSettings, rng: np.random.Generator) -> np.ndarray:
+    """[N, 2] native sizes -> [N, 8]: left, top, width, height as shares of the frame; flip; three colour factors."""
+    count = len(sizes)
+    aspect = sizes[:, :1] / sizes[:, 1:]  # the cache holds squares, so a crop's true shape comes from here
+    box = _box_shape(aspect, aspect.clip(1 / MAX_ASPECT, MAX_ASPECT))  # for photos that no try fits
+    fitted = np.zeros(count, bool)
+    for _ in range(CROP_TRIES):
+        area = rng.uniform(settings.min_crop_area, 1, (count, 1))
+        stretch = np.sqrt(MAX_ASPECT ** rng.uniform(-1, 1, (count, 1)) / aspect)
+        attempt = np.sqrt(area) * np.hstack([stretch, 1 / stretch])
+        fits = ~fitted & (attempt <= 1).all(axis=1)
+        box[fits] = attempt[fits]
+        fitted |= fits
+    corner = (1 - box) * np.where(fitted[:, None], rng.random((count, 2)), 0.5)
+    flip = (rng.random((count, 1)) < 0.5) & settings.flip
+    colour = rng.uniform(1 - settings.jitter, 1 + settings.jitter, (count, 3))
+    return np.hstack([corner, box, flip, colour]).astype(np.float32)
+
+
+def centre_draws(sizes: np.ndarray, crop_fraction: float) -> np.ndarray:
+    """Draws that cut the validation view out of a cached frame."""
+    box = _box_shape(sizes[:, :1] / sizes[:, 1:], 1.0) * crop_fraction
+    return np.hstack([(1 - box) / 2, box, np.zeros((len(box), 1)), np.ones((len(box), 3))]).astype(np.float32)
+
+
+def _box_shape(aspect: np.ndarray, box_aspect: np.ndarray | float) -> np.ndarray:
+    """Width and height, as shares of the photo, of the largest box with this aspect."""
+    return np.hstack([box_aspect / aspect, aspect / box_aspect]).clip(max=1)
+
+
+def augment(frames: Tensor, draws: Tensor, size: int, jitter: bool = True) -> Tensor:
+    """uint8 [B, F, F, 3] and [B, 8] draws -> float [B, 3, size, size], from 0 to 255."""
+    left, top, width, height, flip, brightness, contrast, saturation = draws.unbind(dim=1)
+    rows = _resize_matrix(top, height, frames.shape[1], size)  # [B, size, F]
+    columns = _resize_matrix(left, width, frames.shape[2], size)
+    columns = torch.where(flip[:, None, None] > 0, columns.flip(1), columns)
+    # Cropping, resizing and flipping are all linear, so two matrix products do them for the whole batch.
+    images = rows[:, None] @ channels_first(frames) @ columns[:, None].mT
+    if jitter:
+        images = _blend(images, images.new_zeros(()), brightness)
+        images = _blend(images, _grey(images).mean(dim=(2, 3), keepdim=True), contrast)
+        images = _blend(images, _grey(images), saturation)
+    return images
+
+
+def _resize_matrix(start: Tensor, length: Tensor, frame_side: int, size: int) -> Tensor:
+    """[B, size, F]: the weight of each frame pixel in each output pixel, for antialiased bilinear resizing."""
+    start, length = start[:, None, None] * frame_side, length[:, None, None] * frame_side
+    sources = torch.arange(frame_side, device=start.device) + 0.5  # pixel centres
+    targets = start + (torch.arange(size, device=start.device)[:, None] + 0.5) * (length / size)
+    weights = (1 - (sources - targets).abs() / (length / size).clamp(min=1)).clamp(min=0)
+    weights = weights * torch.minimum(sources + 0.5 - start, start + length - sources + 0.5).clamp(0, 1)  # in the crop
+    return weights / weights.sum(dim=2, keepdim=True)
+
+
+def _grey(images: Tensor) -> Tensor:
+    red, green, blue = images.split(1, dim=1)
+    return 0.2989 * red + 0.587 * green + 0.114 * blue
+
+
+def _blend(images: Tensor, other: Tensor, factor: Tensor) -> Tensor:
+    return torch.lerp(other, images, factor[:, None, None, None]).clamp_(0, 255)

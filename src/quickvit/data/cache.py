@@ -1,0 +1,252 @@
+"""Decodes each photo once, and keeps its pixels in a memory-mapped file of bounded size.
+
+A shelf is one split of one data folder in one view. Its `pixels` file only ever grows, so other runs can go on reading
+it, and its index is replaced atomically after the pixels are on disk, so a crash loses only the newest rows.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+from PIL import Image
+
+from quickvit.data.image import UnreadableImage
+from quickvit.data.parallel import chunks, core_count, ordered_map
+from quickvit.data.preprocess import View
+from quickvit.files import atomic_write
+from quickvit.messages import notice, progress_bar
+from quickvit.settings import DataSettings
+
+VERSION = 1  # raise it when decoding changes, so that old shelves are not used
+SHELF_NAME = re.compile(r"shelf-[0-9a-f]{16}")
+DISK_RESERVE = 2 * 10**9  # bytes left free for checkpoints
+THUMBNAIL_SIDE = 12
+FACTS = np.dtype(
+    [
+        ("key", "u8"),  # changes when the file does
+        ("row", "i4"),  # in the pixels file, or -1
+        ("size", "i4", 2),  # native width and height; 0 until the photo is read
+        ("deep_range", "f4", 2),  # NaN for an 8-bit photo
+        ("has_floats", "?"),
+        ("moments", "f4", (3, 2)),  # for each colour, the mean of the values and of their squares
+        ("checksum", "u4"),
+        ("thumbnail", "u1", THUMBNAIL_SIDE**2),
+    ]
+)
+POWERS = (np.arange(256)[:, None] / 255) ** [1, 2]
+
+
+@dataclass(frozen=True)
+class Photos:
+    """Readable photos, what is known about each, and their pixels unless they stream."""
+
+    paths: list[str]
+    facts: np.ndarray
+    view: View
+    mapped: np.ndarray | None  # uint8 [rows, side, side, 3]
+    workers: int
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def subset(self, indices: np.ndarray) -> "Photos":
+        return replace(self, paths=[self.paths[index] for index in indices], facts=self.facts[indices])
+
+    def read(self, batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """uint8 [B, side, side, 3] for each batch of indices, prepared ahead."""
+        if (mapped := self.mapped) is not None:
+            return ordered_map(lambda batch: mapped[self.facts["row"][batch]], batches, workers=1)
+        jobs = ([self.paths[index] for index in batch] for batch in batches)
+        return ordered_map(partial(_decode_batch, self.view), jobs, self.workers, processes=True)
+
+
+def _decode_batch(view: View, paths: list[str]) -> np.ndarray:
+    return np.stack([view.pixels(path) for path in paths])
+
+
+def _inspect(view: View, paths: list[str]) -> tuple[np.ndarray, bytes, dict[str, str]]:
+    """Facts for all the paths, pixels for the readable ones, and what is wrong with the others."""
+    facts = np.zeros(len(paths), FACTS)
+    pixels, problems = [], {}
+    for index, path in enumerate(paths):
+        try:
+            photo = view.decode(path)
+        except UnreadableImage as error:
+            problems[path] = error.reason
+            continue
+        kept = view.cut(photo.image)
+        pixels.append(kept.tobytes())
+        moments = np.array(kept.histogram()).reshape(3, 256) @ POWERS / view.side**2 if view.whole_frame else 0
+        grey = photo.image.convert("L")
+        thumbnail = grey.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR, reducing_gap=4).tobytes()
+        deep_range = photo.deep_range or np.nan
+        checksum = zlib.crc32(grey.tobytes())
+        facts[index] = (0, -1, photo.native_size, deep_range, photo.has_floats, moments, checksum, list(thumbnail))
+    return facts, b"".join(pixels), problems
+
+
+def digest(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+
+
+def _file_key(path: str) -> int:
+    try:
+        stat = os.stat(path)
+    except OSError:
+        return 0  # decoding will say what is wrong
+    return digest(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+def cache_folder(settings: DataSettings) -> Path:
+    return Path(settings.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "quickvit"))
+
+
+class Cache:
+    def __init__(self, settings: DataSettings) -> None:
+        self.folder = cache_folder(settings)
+        self.limit = settings.cache_gb * 10**9
+        self.workers = settings.workers or core_count()
+        self.data_dir = os.path.abspath(settings.data_dir)
+        self.in_use: dict[str, Path] = {}
+
+    def photos(self, split: str, paths: list[str], view: View) -> tuple[Photos, dict[str, str]]:
+        """The readable photos, in order, and the reason for each of the others."""
+        keys = np.fromiter(map(_file_key, paths), np.uint64, len(paths))
+        with self._locked():
+            shelf = self._shelf(split, view)
+            row_bytes = 3 * view.side**2
+            facts, unused = _look_up(shelf, keys, row_bytes)
+            new_bytes = int((facts["row"] < 0).sum()) * (row_bytes + FACTS.itemsize)
+            keep_pixels = not new_bytes or self._make_room(new_bytes)
+            todo = np.flatnonzero(facts["row"] < 0 if keep_pixels else facts["size"][:, 0] == 0)
+            problems = self._decode(shelf if keep_pixels else None, paths, view, facts, todo)
+            readable = np.flatnonzero(facts["size"][:, 0] > 0)
+            facts["key"] = keys
+            facts = facts if len(readable) == len(facts) else facts[readable]
+            if len(todo) > len(problems):
+                self._save(shelf / "index.npy", np.concatenate([facts, unused]) if len(unused) else facts)
+            mapped = None
+            if len(facts) and (facts["row"] >= 0).all():
+                shape = (facts["row"].max() + 1, view.side, view.side, 3)
+                mapped = np.asarray(np.memmap(shelf / "pixels", np.uint8, "r", shape=shape))
+        return Photos([paths[index] for index in readable], facts, view, mapped, self.workers), problems
+
+    def remember(self, name: str, key: int, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """The stored result of `compute`, as long as `key` stays the same."""
+        with self._locked():
+            shelf = self._shelf(name)
+            with suppress(OSError, ValueError, EOFError):
+                return np.load(shelf / f"{key:x}.npy")
+            result = compute()
+            shutil.rmtree(shelf, ignore_errors=True)
+            self._save(shelf / f"{key:x}.npy", result)
+        return result
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """One process a machine builds; the others wait, then find the work done."""
+        with ExitStack() as stack:
+            with suppress(OSError):  # a cache that cannot be written only means streaming
+                self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)  # it holds copies of private photos
+                lock = FileLock(self.folder / "lock")
+                try:
+                    stack.enter_context(lock.acquire(timeout=5))
+                except Timeout:
+                    notice(f"Waiting for another process that is filling {self.folder}.")
+                    stack.enter_context(lock)
+            yield
+
+    def _shelf(self, name: str, view: View | None = None) -> Path:
+        shelf = self.in_use[name] = self.folder / f"shelf-{digest(VERSION, self.data_dir, name, view):016x}"
+        with suppress(OSError):
+            os.utime(shelf)  # the longest unused shelf is the first to go
+        return shelf
+
+    def _make_room(self, needed: int) -> bool:
+        try:
+            shelves = [path for path in self.folder.iterdir() if SHELF_NAME.fullmatch(path.name)]
+            sizes = {shelf: sum(file.stat().st_size for file in shelf.iterdir()) for shelf in shelves}
+            room = min(self.limit - sum(sizes.values()), shutil.disk_usage(self.folder).free - DISK_RESERVE)
+            spare = sorted(set(shelves) - set(self.in_use.values()), key=os.path.getmtime)
+            if needed > room + sum(sizes[shelf] for shelf in spare):
+                return False
+            while needed > room:
+                room += sizes[spare[0]]
+                shutil.rmtree(spare.pop(0))
+        except OSError:
+            return False
+        return True
+
+    def _save(self, path: Path, array: np.ndarray) -> None:
+        if self._make_room(array.nbytes):
+            with suppress(OSError), atomic_write(path) as file:
+                np.save(file, array)
+
+    def _decode(
+        self, shelf: Path | None, paths: list[str], view: View, facts: np.ndarray, todo: np.ndarray
+    ) -> dict[str, str]:
+        """Fill in `facts` at `todo`, and add those photos' pixels to the shelf for as long as the disk takes them."""
+        problems: dict[str, str] = {}
+        if not len(todo):
+            return problems
+        row_bytes = 3 * view.side**2
+        size = max(1, min(2**21 // row_bytes, len(todo) // (4 * self.workers), 256))
+        jobs = chunks((paths[index] for index in todo), size)
+        results = ordered_map(partial(_inspect, view), jobs, self.workers, processes=len(todo) > 64)
+        with progress_bar("decoding", len(todo)) as bar:
+            for start, (found, pixels, unreadable) in zip(range(0, len(todo), size), results, strict=True):
+                if shelf:
+                    try:
+                        rows = np.flatnonzero(found["size"][:, 0])
+                        found["row"][rows] = _append(shelf, pixels, row_bytes, start + size >= len(todo))
+                    except OSError:
+                        shutil.rmtree(shelf, ignore_errors=True)  # the disk is full: give the space back
+                        facts["row"], shelf = -1, None
+                facts[todo[start : start + size]] = found
+                problems |= unreadable
+                bar.update(len(found))
+        return problems
+
+
+def _append(shelf: Path, pixels: bytes, row_bytes: int, sync: bool) -> np.ndarray:
+    """Add rows to the pixels file and return their numbers. Written, not mapped: a full disk would kill a mapping."""
+    shelf.mkdir(exist_ok=True)
+    with (shelf / "pixels").open("ab") as file:
+        first, torn = divmod(file.tell(), row_bytes)
+        if torn:
+            file.truncate(first * row_bytes)
+        file.write(pixels)
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
+    return first + np.arange(len(pixels) // row_bytes)
+
+
+def _look_up(shelf: Path, keys: np.ndarray, row_bytes: int) -> tuple[np.ndarray, np.ndarray]:
+    """What the shelf knows about each key, and its entries for other keys."""
+    known, rows = np.zeros(0, FACTS), 0
+    with suppress(OSError, ValueError, EOFError):
+        known = np.load(shelf / "index.npy")
+    with suppress(OSError):
+        rows = (shelf / "pixels").stat().st_size // row_bytes
+    is_wanted = np.isin(known["key"], keys)
+    if known["row"].max(initial=-1) >= rows or max(rows, len(known)) > 2 * is_wanted.sum():
+        shutil.rmtree(shelf, ignore_errors=True)  # damaged, or mostly photos that have changed or gone
+        known, is_wanted = known[:0], is_wanted[:0]
+    facts = np.zeros(len(keys), FACTS)
+    facts["row"] = -1
+    if len(known):
+        order = np.argsort(known["key"])
+        nearest = order[np.searchsorted(known["key"], keys, sorter=order).clip(max=len(known) - 1)]
+        found = known["key"][nearest] == keys
+        facts[found] = known[nearest[found]]
+    return facts, known[~is_wanted]

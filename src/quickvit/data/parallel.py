@@ -1,0 +1,70 @@
+"""Decoding on all cores, in order, with a bounded amount of work in flight."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
+from itertools import islice
+from typing import Any, TypeVar
+
+from quickvit.data import image
+from quickvit.messages import UserError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while chunk := list(islice(remaining, size)):
+        yield chunk
+
+
+def ordered_map(work: Callable[[T], R], jobs: Iterable[T], workers: int, processes: bool = False) -> Iterator[R]:
+    """Like `map`, but working ahead. Processes scale further than threads, which suit a caller's own program."""
+    pool = _make_pool(workers, processes)
+    pending: deque[Future[R]] = deque()
+    try:
+        for job in jobs:
+            pending.append(pool.submit(work, job))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BrokenExecutor as error:
+        raise UserError("a decoding process died, probably for lack of memory. Try fewer --workers.") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _make_pool(workers: int, processes: bool) -> Executor:
+    # Where fork is unsafe or missing, each new process would import torch again. Pillow frees the GIL, so threads do.
+    if processes and workers > 1 and sys.platform == "linux":
+        context = multiprocessing.get_context("fork")
+        warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)  # the workers use no torch thread
+        with suppress(OSError):  # no /dev/shm to hold the locks
+            return ProcessPoolExecutor(workers, context, _start_worker, (context.Lock(),))
+    return ThreadPoolExecutor(workers)
+
+
+def _start_worker(huge_image_lock: Any) -> None:
+    image.huge_image_lock = huge_image_lock
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """An orphan would hold the killed run's locks for ever."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

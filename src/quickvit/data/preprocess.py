@@ -1,0 +1,70 @@
+"""The one way from a photo to the pixels that validation, inference, reports and exported models see."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from quickvit.data.image import Photo, Source, ValueRange, read_photo
+
+MIN_DECODED_SIDE = 64  # leaves enough detail to recognise copies of a photo
+
+
+@dataclass(frozen=True)
+class View:
+    """Which pixels of a photo are kept."""
+
+    image_size: int
+    crop_fraction: float
+    value_range: ValueRange | None = None  # black and white for grey images of over 8 bits; None is the type's range
+    whole_frame: bool = False  # for training: all of the photo, squeezed into a square that crops are cut from
+
+    @property
+    def resized_side(self) -> int:
+        return int(self.image_size / self.crop_fraction)
+
+    @property
+    def side(self) -> int:
+        return self.resized_side if self.whole_frame else self.image_size
+
+    def decode(self, source: Source) -> Photo:
+        return read_photo(source, max(self.resized_side, MIN_DECODED_SIDE), self.value_range)
+
+    def cut(self, image: Image.Image) -> Image.Image:
+        box = None if self.whole_frame else self._centre_box(*image.size)
+        return image.resize((self.side, self.side), Image.Resampling.BICUBIC, box)
+
+    def pixels(self, source: Source) -> np.ndarray:
+        """uint8 [side, side, 3]"""
+        return np.asarray(self.cut(self.decode(source).image))
+
+    def _centre_box(self, width: int, height: int) -> tuple[float, float, float, float]:
+        """What resizing the shorter side and cropping the centre keeps, so that the rest need not be resized."""
+        edges = []
+        for length in (width, height):
+            resized = self.resized_side * length // min(width, height)
+            start = round((resized - self.image_size) / 2)
+            edges.append((start * length / resized, (start + self.image_size) * length / resized))
+        (left, right), (top, bottom) = edges
+        return left, top, right, bottom
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """All that a model expects of its input. Checkpoints and exported models carry it."""
+
+    image_size: int
+    crop_fraction: float
+    value_range: ValueRange | None
+    mean: tuple[float, ...]  # of red, green and blue, on a scale of 0 to 1
+    std: tuple[float, ...]
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Preprocessing":
+        values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
+        return cls(**values)
+
+    @property
+    def view(self) -> View:
+        return View(self.image_size, self.crop_fraction, self.value_range)

@@ -1,0 +1,95 @@
+"""The one folder scan: which files below a folder are photos."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from quickvit.data.image import open_image
+from quickvit.messages import UserError
+
+PHOTO_EXTENSIONS = frozenset(
+    [
+        ".jpg",
+        ".jpeg",
+        ".jpe",
+        ".jfif",
+        ".mpo",
+        ".png",
+        ".gif",
+        ".bmp",
+        ".tif",
+        ".tiff",
+        ".webp",
+        ".avif",
+        ".heic",
+        ".heif",
+        ".ppm",
+        ".pgm",
+        ".pbm",
+        ".jp2",
+    ]
+)
+SIDECAR_EXTENSIONS = frozenset(
+    [".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".mat", ".npy", ".yaml", ".html"]
+)  # not worth opening
+SYSTEM_NAMES = frozenset(
+    ["__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "system volume information"]
+)
+
+
+@dataclass
+class Folder:
+    """A folder's photos, and those of its subfolders that hold any."""
+
+    path: str
+    photos: list[str] = field(default_factory=list)
+    subfolders: list["Folder"] = field(default_factory=list)
+    empty_subfolders: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    def all_photos(self) -> Iterator[str]:
+        yield from self.photos
+        for subfolder in self.subfolders:
+            yield from subfolder.all_photos()
+
+
+def walk(path: str, other_files: Counter[str], ancestors: tuple[str, ...] = ()) -> Folder:
+    """List a folder in name order, following links, and count by extension the files that are not photos."""
+    folder = Folder(path)
+    real_path = os.path.realpath(path)
+    if any((ancestor + os.sep).startswith(real_path.rstrip(os.sep) + os.sep) for ancestor in ancestors):
+        return folder  # a link back up the tree
+    try:
+        names = sorted((entry.name, entry.is_dir(), entry.is_file()) for entry in os.scandir(path))
+    except OSError as error:
+        raise UserError(f"cannot list {error.filename}: {error.strerror}. Check its permissions and links.") from error
+    prefix = os.path.join(path, "")
+    for name, is_dir, is_file in names:
+        if name.startswith(".") or name.lower() in SYSTEM_NAMES:
+            continue
+        child = prefix + name
+        if is_dir:
+            subfolder = walk(child, other_files, (*ancestors, real_path))
+            if subfolder.photos or subfolder.subfolders:
+                folder.subfolders.append(subfolder)
+            else:
+                folder.empty_subfolders.append(child)
+        elif is_file or not os.path.exists(child):  # a broken link is a photo to report; a pipe would hang the read
+            extension = name[name.rfind(".") :].lower() if "." in name else ""
+            if extension in PHOTO_EXTENSIONS or (extension not in SIDECAR_EXTENSIONS and _has_image_header(child)):
+                folder.photos.append(child)
+            else:
+                other_files[extension or "no extension"] += 1
+    return folder
+
+
+def _has_image_header(path: str) -> bool:
+    try:
+        open_image(path).close()
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,125 @@
+"""Writes a checkpoint as one ONNX file, but only after ONNX Runtime has agreed with PyTorch on it."""
+
+import json
+import logging
+import random
+import warnings
+from collections import Counter
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from quickvit.checkpoint import Checkpoint
+from quickvit.data.findings import Findings
+from quickvit.data.folder import scan_training_folder
+from quickvit.data.image import UnreadableImage
+from quickvit.data.preprocess import View
+from quickvit.data.walk import walk
+from quickvit.files import atomic_write
+from quickvit.inference.onnx import FORMAT_VERSION, INPUT, METADATA_KEY, OUTPUT, OnnxEngine
+from quickvit.inference.pytorch import Scorer
+from quickvit.inference.quantise import quantise
+from quickvit.messages import UserError, notice, require
+
+OPSET = 18
+PHOTOS = {"fp32": 16, "fp16": 16, "int8": 256}  # int8 sets its scales on half, and is checked on the others
+MIN_INT8_PHOTOS = 16
+BATCH_SIZES = (1, 3, 8)
+MAX_GAP = {"fp32": 1e-4, "fp16": 0.03}  # in any probability
+MAX_INT8_SHIFT = 0.05  # of the probability, in the mean over the photos
+
+
+def sample_photos(data_dir: str, view: View, count: int) -> list[np.ndarray]:
+    """Up to `count` random photos from any folder: from its training split, if it has splits."""
+    try:
+        paths = [path for path, _ in scan_training_folder(data_dir, Findings()).splits["train"]]
+    except UserError:
+        paths = list(walk(data_dir, Counter()).all_photos())
+    random.Random(0).shuffle(paths)
+    photos: list[np.ndarray] = []
+    for path in islice(paths, 2 * count):
+        with suppress(UnreadableImage):
+            photos += [view.pixels(path)] if len(photos) < count else []
+    return photos
+
+
+def export_model(checkpoint: Checkpoint, kind: str, data_dir: str | None, out: Path) -> str:
+    """`kind` is fp32, fp16 or int8. Returns a sentence on how well the file agrees with PyTorch."""
+    for package in ("onnx", "onnxscript", "onnxruntime"):
+        require(package, "export")
+    view = checkpoint.preprocessing.view
+    photos = sample_photos(data_dir, view, PHOTOS[kind]) if data_dir else []
+    if kind == "int8" and len(photos) < MIN_INT8_PHOTOS:
+        raise UserError(f"--int8 needs at least {MIN_INT8_PHOTOS} photos like those it will see. Pass --data-dir.")
+    origin = f"photos from {data_dir}" if photos else "random images"
+    noise = np.random.default_rng(0).integers(0, 256, (max(BATCH_SIZES), view.side, view.side, 3), np.uint8)
+    pixels = torch.from_numpy(np.stack(photos) if photos else noise)
+
+    notice(f"Exporting in {kind}, and checking on {origin}.")
+    scorer = Scorer(checkpoint)
+    calibration, pixels = (pixels[::2], pixels[1::2].contiguous()) if kind == "int8" else (None, pixels)
+    with torch.no_grad():
+        expected = torch.cat([scorer(batch) for batch in pixels.split(8)]).numpy()
+    if calibration is not None:
+        quantise(scorer, calibration)
+    if kind == "fp16":
+        scorer.model.half()
+    model = _to_onnx(scorer, checkpoint)
+    agreement = _check(OnnxEngine(model), pixels.numpy(), expected, kind)
+    with atomic_write(out) as file:
+        file.write(model)
+    return f"{agreement} on {len(pixels)} {origin}"
+
+
+def _to_onnx(scorer: Scorer, checkpoint: Checkpoint) -> bytes:
+    size = checkpoint.preprocessing.image_size
+    example = torch.zeros(2, size, size, 3, dtype=torch.uint8)  # an example of 1 would fix the batch size
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            scorer,
+            (example,),
+            input_names=[INPUT],
+            output_names=[OUTPUT],
+            dynamic_shapes=[{0: "batch"}],
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program
+    model = program.model_proto
+    graph = model.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        del part.metadata_props[:]  # stack traces, with this machine's paths in them
+    metadata = {
+        "format_version": FORMAT_VERSION,
+        "classes": checkpoint.classes,
+        "preprocessing": asdict(checkpoint.preprocessing),
+        "temperature": checkpoint.temperature,
+    }
+    model.metadata_props.add(key=METADATA_KEY, value=json.dumps(metadata))
+    return model.SerializeToString()
+
+
+def _check(engine: OnnxEngine, pixels: np.ndarray, expected: np.ndarray, kind: str) -> str:
+    singly = np.concatenate([engine(photo[None]) for photo in pixels])
+    for size in BATCH_SIZES[1:]:
+        chosen = np.arange(size) % len(pixels)
+        if not np.abs(engine.run_whole(pixels[chosen]) - singly[chosen]).max() <= MAX_GAP.get(kind, 0.03):
+            raise UserError(f"the exported model answers differently in a batch of {size}, so it was not written.")
+    gaps = np.abs(singly - expected)
+    if kind != "int8":
+        if not gaps.max() <= MAX_GAP[kind]:
+            raise UserError(
+                f"the exported model's probabilities differ from PyTorch's by {gaps.max():.1e}, which is over "
+                f"{MAX_GAP[kind]:.0e}, so it was not written. Use the .pth, or another precision."
+            )
+        return f"probabilities within {gaps.max():.1e} of PyTorch's"
+    if not (shift := gaps.sum(axis=1).mean() / 2) <= MAX_INT8_SHIFT:
+        raise UserError(f"int8 moves this model's probabilities by {shift:.1%}, so it was not written. Drop --int8.")
+    same = (singly.argmax(axis=1) == expected.argmax(axis=1)).mean()
+    return f"the same label as PyTorch for {same:.1%}, and probabilities moved by {shift:.2%},"

@@ -1,0 +1,116 @@
+"""The Python API: Classifier.load("weights/best.pth").predict("cat.jpg")."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple, Protocol, overload
+
+import numpy as np
+from PIL import Image
+
+from quickvit.data.image import Source, UnreadableImage
+from quickvit.data.parallel import chunks, core_count, ordered_map
+from quickvit.data.preprocess import Preprocessing
+from quickvit.messages import UserError
+from quickvit.settings import checked
+
+
+class Engine(Protocol):
+    classes: list[str]
+    preprocessing: Preprocessing
+    temperature: float
+    batch_size: int
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        """uint8 [B, S, S, 3] -> [B, classes] probabilities."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    label: str
+    probability: float
+    probabilities: dict[str, float] = field(repr=False)  # for every class, in the model's order
+    path: str | None = None  # None for a Pillow image
+
+    def top(self, count: int) -> list[tuple[str, float]]:
+        return sorted(self.probabilities.items(), key=lambda item: -item[1])[:count]
+
+
+class _Job(NamedTuple):
+    path: str | None
+    pixels: np.ndarray | None = None
+    error: UnreadableImage | None = None
+
+
+class Classifier:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.classes = engine.classes
+        self.view = engine.preprocessing.view
+
+    @classmethod
+    def load(cls, weights: str | os.PathLike[str], device: str = "auto", image_size: int | None = None) -> "Classifier":
+        """Open a .pth checkpoint or an exported .onnx model. Only the first imports torch."""
+        path, device, image_size = Path(weights), checked("device", device), checked("image_size", image_size)
+        if path.suffix.lower() != ".onnx":
+            from quickvit.inference.pytorch import TorchEngine, load_checkpoint
+
+            return cls(TorchEngine(load_checkpoint(path, image_size), device))
+        from quickvit.inference.onnx import OnnxEngine
+
+        engine = OnnxEngine(path, device)
+        if image_size not in (None, fixed := engine.preprocessing.image_size):
+            raise UserError(f"{path} is fixed at {fixed} px. Export it again with --image-size {image_size}.")
+        return cls(engine)
+
+    @overload
+    def predict(self, images: Source) -> Prediction: ...  # type: ignore[overload-overlap]
+    @overload
+    def predict(self, images: Iterable[Source]) -> list[Prediction]: ...
+    def predict(self, images: Source | Iterable[Source]) -> Prediction | list[Prediction]:
+        """Classify one path or Pillow image, or many. An unreadable one raises a UserError."""
+        if isinstance(images, str | os.PathLike | Image.Image):
+            return self.predict([images])[0]
+        predictions = []
+        for result in self.stream(images):
+            if isinstance(result, UnreadableImage):
+                raise result
+            predictions.append(result)
+        return predictions
+
+    def stream(self, images: Iterable[Source]) -> Iterator[Prediction | UnreadableImage]:
+        """One result for each image, in order and in constant memory. An unreadable one yields its error."""
+        batches = chunks(map(self._take, images), self.engine.batch_size)
+        first = list(islice(batches, 2))
+        if sum(map(len, first)) == 1:  # for one photo, starting threads would only add to the wait
+            decoded: Iterable[list[_Job]] = map(self._decode, first)
+        else:
+            decoded = ordered_map(self._decode, chain(first, batches), min(core_count(), 16))
+        for batch in decoded:
+            readable = [job.pixels for job in batch if job.pixels is not None]
+            rows = iter(self.engine(np.stack(readable)) if readable else ())
+            for job in batch:
+                yield job.error or self._prediction(job.path, next(rows))
+
+    def _take(self, source: Source) -> _Job:
+        if isinstance(source, Image.Image):  # read at once: its owner may close or reuse it when asked for the next
+            return self._read(source, None)
+        return _Job(os.fspath(source))
+
+    def _decode(self, batch: list[_Job]) -> list[_Job]:
+        return [job if job.path is None else self._read(job.path, job.path) for job in batch]
+
+    def _read(self, source: Source, path: str | None) -> _Job:
+        try:
+            return _Job(path, pixels=self.view.pixels(source))
+        except UnreadableImage as error:
+            return _Job(path, error=error)
+
+    def _prediction(self, path: str | None, probabilities: np.ndarray) -> Prediction:
+        best = int(probabilities.argmax())
+        if not np.isfinite(probabilities[best]):
+            raise UserError("the model's output is not finite: half precision may overflow for it. Use --device cpu.")
+        by_class = dict(zip(self.classes, probabilities.tolist(), strict=True))
+        return Prediction(self.classes[best], float(probabilities[best]), by_class, path)

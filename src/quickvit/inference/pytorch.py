@@ -1,0 +1,73 @@
+"""Runs a checkpoint in PyTorch: fp32 on a CPU; on CUDA, half precision and a captured graph for single photos."""
+
+import threading
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from quickvit.checkpoint import Checkpoint
+from quickvit.data.normalise import Normalise, channels_first
+from quickvit.runtime import choose_device, photos_per_pass
+
+SINGLE_PHOTOS_BEFORE_CAPTURE = 3  # they warm the kernels up, and show that capturing will pay
+
+
+class Scorer(nn.Module):
+    """uint8 [B, S, S, 3] pixels -> [B, classes] calibrated probabilities. This is also what gets exported."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__()
+        self.normalise = Normalise(checkpoint.preprocessing)
+        self.model = checkpoint.build_model()
+        self.temperature = checkpoint.temperature
+        self.eval()
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        images = self.normalise(channels_first(pixels)).to(self.model.pos_embed.dtype)
+        return (self.model(images).float() / self.temperature).softmax(dim=1)
+
+
+def load_checkpoint(path: Path, image_size: int | None) -> Checkpoint:
+    checkpoint = Checkpoint.load(path)
+    return checkpoint if image_size is None else checkpoint.at_size(image_size)
+
+
+class TorchEngine:
+    def __init__(self, checkpoint: Checkpoint, device: str) -> None:
+        self.classes, self.preprocessing = checkpoint.classes, checkpoint.preprocessing
+        self.temperature = checkpoint.temperature
+        self.device = choose_device(device)
+        self.batch_size = min(256, photos_per_pass(self.device, 2 * checkpoint.architecture.num_patches))
+        self.scorer = Scorer(checkpoint).to(self.device)
+        if self.device.type == "cuda":
+            self.scorer.model.half()
+        self.single_photos = 0
+        self.captured: tuple[torch.cuda.CUDAGraph, Tensor, Tensor] | None = None
+        self.lock = threading.Lock()  # the graph has one input buffer, and servers call from many threads
+
+    @torch.inference_mode()
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        batch = torch.from_numpy(pixels)
+        if self.device.type == "cuda" and len(batch) == 1:
+            with self.lock, torch.cuda.device(self.device):
+                self.single_photos += 1
+                if self.single_photos > SINGLE_PHOTOS_BEFORE_CAPTURE:
+                    return self._replay(batch).cpu().numpy()
+        return self.scorer(batch.to(self.device)).cpu().numpy()
+
+    def _replay(self, batch: Tensor) -> Tensor:
+        """One launch for the whole model. For one photo, launching each kernel takes longer than running it."""
+        if self.captured is None:
+            graph, pixels = torch.cuda.CUDAGraph(), batch.to(self.device)
+            stream = torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                self.scorer(pixels)  # cuBLAS sets up its workspace for each stream, which a capture must not see
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                self.captured = graph, pixels, self.scorer(pixels)
+        graph, pixels, probabilities = self.captured
+        pixels.copy_(batch)
+        graph.replay()
+        return probabilities

@@ -1,0 +1,55 @@
+"""How quickvit talks to its user: errors with a cause and a remedy, notices and progress bars."""
+
+import difflib
+import importlib
+import os
+import re
+import sys
+from collections.abc import Iterable
+from types import ModuleType
+
+from tqdm import tqdm
+
+IS_FIRST_PROCESS = os.environ.get("RANK", "0") == "0"  # under torchrun, only one process speaks
+
+
+class UserError(Exception):
+    """A problem that the user can fix. The scripts print it as a sentence, with no traceback."""
+
+
+class Stopped(Exception):
+    """A run was asked to stop, and has been saved."""
+
+
+def printable(text: str) -> str:
+    """Spell out the control characters in a file or class name, which a terminal would obey."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def notice(text: str) -> None:
+    if IS_FIRST_PROCESS:
+        tqdm.write("\n".join(map(printable, text.split("\n"))), file=sys.stderr)
+
+
+def progress_bar(label: str, total: int | None, initial: int = 0) -> tqdm:
+    """A bar that counts photos, on a terminal only, so that log files stay readable."""
+    hidden = None if IS_FIRST_PROCESS else True
+    return tqdm(desc=label, total=total, initial=initial, unit=" photos", leave=False, disable=hidden, delay=0.5)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+
+
+def require(module: str, purpose: str) -> ModuleType:
+    """Import a package that only one feature needs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = (error.name or module).partition(".")[0].replace("_", "-")
+        raise UserError(f"{purpose} needs {package}. Run: pip install {package}") from error

@@ -1,0 +1,1 @@
+"""The Vision Transformer. Read layers.py, then vit.py."""

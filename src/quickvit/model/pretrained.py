@@ -1,0 +1,141 @@
+"""Loads timm's and transformers' ViT and DINOv2 weights into our own model, and refuses anything else by name."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quickvit.messages import UserError, first_line
+from quickvit.model.architecture import Architecture
+from quickvit.model.vit import VisionTransformer
+
+SUPPORTED = "Supported: timm's plain ViTs and DINOv2, and transformers' ViT and DINOv2."
+TIMM_HEADS = {"tiny": 3, "small": 6, "medium": 8, "base": 12, "large": 16, "huge": 16}
+TIMM_NAME = re.compile(rf"(?:vit|deit)_({'|'.join(TIMM_HEADS)})_patch\d+_(?:\d+|dinov2)")
+TIMM_SHAPE_ARGS = {"img_size", "patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio", "init_values"}
+NOT_BACKBONE = re.compile(r"(head|classifier|pooler)\..*|(embeddings\.)?mask_token")
+TRANSFORMERS_NAMES = {  # theirs to ours, applied in order
+    r"^embeddings\.cls_token": "cls_token",
+    r"^embeddings\.position_embeddings": "pos_embed",
+    r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"^layernorm\.": "norm.",
+    r"^encoder\.layer\.": "blocks.",
+    r"layernorm_before": "norm1",
+    r"layernorm_after": "norm2",
+    r"attention\.attention\.": "attn.",
+    r"attention\.output\.dense": "attn.proj",
+    r"intermediate\.dense": "mlp.fc1",
+    r"output\.dense": "mlp.fc2",
+    r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
+}
+
+
+@dataclass(frozen=True)
+class Backbone:
+    architecture: Architecture
+    weights: dict[str, Tensor]  # under our names, without a head
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+def read_backbone(name: str, folder: Path, weights: dict[str, Tensor]) -> Backbone:
+    """`folder` holds the configuration files that were published with these weights."""
+    config = _read_json(name, folder / "config.json")
+    weights = {re.sub(r"^(vit|dinov2)\.", "", key): value.float() for key, value in weights.items()}
+    weights = {key: value for key, value in weights.items() if not NOT_BACKBONE.fullmatch(key)}
+    try:
+        if "architecture" in config:
+            backbone = _from_timm(config, weights)
+        else:
+            backbone = _from_transformers(name, config, weights, _read_json(name, folder / "preprocessor_config.json"))
+    except (KeyError, TypeError, IndexError, ValueError) as error:
+        raise UserError(f"{name} is incomplete or another kind: it lacks {first_line(error)}. {SUPPORTED}") from error
+    _check_fit(name, backbone)
+    return backbone
+
+
+def check_supported(name: str, folder: Path) -> None:
+    """Judge by the configuration alone, so that the weights of a refused model are never downloaded."""
+    config = _read_json(name, folder / "config.json")
+    if "architecture" in config:
+        extra_args = set(config.get("model_args", {})) - TIMM_SHAPE_ARGS
+        faults = {
+            config["architecture"]: not TIMM_NAME.fullmatch(str(config["architecture"])),
+            f"ViT with {config.get('global_pool')} pooling": config.get("global_pool", "token") != "token",
+            f"ViT with {', '.join(sorted(extra_args))}": bool(extra_args),
+        }
+    else:
+        faults = {
+            config.get("model_type", "model of no stated type"): config.get("model_type") not in ("vit", "dinov2"),
+            f"ViT with {config.get('hidden_act')}": config.get("hidden_act", "gelu") != "gelu",
+            "ViT with SwiGLU": config.get("use_swiglu_ffn", False),
+        }
+    for kind, is_faulty in faults.items():
+        if is_faulty:
+            raise UserError(f"{name} is a {kind}, which quickvit cannot load. {SUPPORTED}")
+
+
+def _read_json(name: str, path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError as error:
+        raise UserError(f"{name} lacks the {path.name} that describes it. Put it beside the weights.") from error
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({first_line(error)}). Download it again.") from error
+
+
+def _from_timm(config: dict[str, Any], weights: dict[str, Tensor]) -> Backbone:
+    size = config["architecture"].split("_")[1]
+    heads = config.get("model_args", {}).get("num_heads", TIMM_HEADS[size])
+    view = config["pretrained_cfg"]
+    return Backbone(_measure(weights, heads, norm_eps=1e-6), weights, tuple(view["mean"]), tuple(view["std"]))
+
+
+def _from_transformers(name: str, config: dict[str, Any], weights: dict[str, Tensor], view: dict[str, Any]) -> Backbone:
+    renamed = {}
+    for key, value in weights.items():
+        for theirs, ours in TRANSFORMERS_NAMES.items():
+            key = re.sub(theirs, ours, key)
+        renamed[key] = value
+    for key in [key for key in renamed if ".attn.query." in key]:
+        parts = [renamed.pop(key.replace("query", part)) for part in ("query", "key", "value")]
+        renamed[key.replace("query", "qkv")] = torch.cat(parts)
+    architecture = _measure(renamed, config["num_attention_heads"], config["layer_norm_eps"])
+    if architecture.depth != config["num_hidden_layers"]:
+        raise UserError(f"{name} has {architecture.depth} blocks, which is not what its config.json says.")
+    mean, std = (view["image_mean"], view["image_std"]) if view.get("do_normalize", True) else ([0.0] * 3, [1.0] * 3)
+    return Backbone(architecture, renamed, tuple(mean), tuple(std))
+
+
+def _measure(weights: dict[str, Tensor], num_heads: int, norm_eps: float) -> Architecture:
+    dim, _, patch_size, _ = weights["patch_embed.proj.weight"].shape
+    return Architecture(
+        image_size=math.isqrt(weights["pos_embed"].shape[1] - 1) * patch_size,
+        patch_size=patch_size,
+        embed_dim=dim,
+        depth=1 + max(int(key.split(".")[1]) for key in weights if key.startswith("blocks.")),
+        num_heads=num_heads,
+        mlp_ratio=weights["blocks.0.mlp.fc1.weight"].shape[0] / dim,
+        norm_eps=norm_eps,
+        layer_scale="blocks.0.ls1.gamma" in weights,
+    )
+
+
+def _check_fit(name: str, backbone: Backbone) -> None:
+    with torch.device("meta"):
+        ours = VisionTransformer(backbone.architecture, num_classes=1).state_dict()
+    weights = backbone.weights
+    faults = {
+        "has an unknown tensor,": [key for key in weights if key not in ours],
+        "lacks the tensor": [key for key in ours if key not in weights and not key.startswith("head.")],
+        "has another shape for": [key for key in weights if key in ours and weights[key].shape != ours[key].shape],
+        "has non-finite values in": [key for key, value in weights.items() if not value.isfinite().all()],
+    }
+    for fault, keys in faults.items():
+        if keys:
+            raise UserError(f"{name} {fault} {keys[0]}, so it cannot be loaded whole. {SUPPORTED}")

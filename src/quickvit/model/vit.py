@@ -1,0 +1,49 @@
+"""The Vision Transformer: patches in, one score a class out."""
+
+import torch
+from torch import Tensor, nn
+
+from quickvit.model.architecture import Architecture
+from quickvit.model.layers import EncoderBlock, PatchEmbed
+
+
+class VisionTransformer(nn.Module):
+    def __init__(self, shape: Architecture, num_classes: int, dropout: float = 0.0, drop_path: float = 0.0) -> None:
+        super().__init__()
+        self.shape = shape
+        dim, depth = shape.embed_dim, shape.depth
+        self.patch_embed = PatchEmbed(shape.patch_size, dim)
+        self.cls_token = nn.Parameter(torch.zeros(1, 1, dim))  # belongs to no patch, and collects the answer
+        self.pos_embed = nn.Parameter(torch.zeros(1, 1 + shape.num_patches, dim))  # tells each token where it is
+        self.pos_drop = nn.Dropout(dropout)
+        self.select: nn.Module = nn.Identity()  # a place for a module that drops patches
+        self.blocks = nn.ModuleList(
+            EncoderBlock(shape, dropout, drop_path * index / max(depth - 1, 1)) for index in range(depth)
+        )
+        self.norm = nn.LayerNorm(dim, eps=shape.norm_eps)
+        self.head = nn.Linear(dim, num_classes)
+
+    def initialise(self, position_std: float) -> None:
+        """Draw the starting weights. Small ones make each block begin close to doing nothing."""
+        nn.init.normal_(self.pos_embed, std=position_std)
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                nn.init.normal_(module.weight, std=0.02)
+                nn.init.zeros_(module.bias)
+
+    def embed(self, images: Tensor) -> Tensor:
+        """[B, 3, 224, 224] -> [B, 1 + 196, D]"""
+        patches = self.patch_embed(images)
+        cls = self.cls_token.expand(patches.shape[0], -1, -1)
+        return self.pos_drop(torch.cat([cls, patches], dim=1) + self.pos_embed)
+
+    def features(self, images: Tensor) -> Tensor:
+        """[B, 3, 224, 224] -> [B, D]: all that the model has to say about each photo."""
+        tokens = self.select(self.embed(images))
+        for block in self.blocks:
+            # Only the CLS token is read at the end, so the last block need not work out the others.
+            tokens = block(tokens, cls_only=block is self.blocks[-1])
+        return self.norm(tokens[:, 0])
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.features(images))  # [B, classes]

@@ -1,0 +1,198 @@
+"""Turns config.py, a preset and flags into frozen, typed, checked sections. The defaults are all in config.py."""
+
+import math
+import re
+import runpy
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from types import ModuleType, NoneType, UnionType
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
+
+from quickvit.messages import UserError, first_line, suggestion
+
+
+class Rule(NamedTuple):
+    wording: str
+    holds: Callable[[Any], bool]
+
+
+Count = Annotated[int, Rule("a whole number from 1 up", lambda n: n >= 1)]
+Whole = Annotated[int, Rule("a whole number from 0 to 4294967295", lambda n: 0 <= n < 2**32)]
+Pixels = Annotated[int, Rule("a whole number from 1 to 2048", lambda n: 1 <= n <= 2048)]
+Positive = Annotated[float, Rule("a number above 0", lambda x: 0 < x < math.inf)]
+Amount = Annotated[float, Rule("a number from 0 up", lambda x: 0 <= x < math.inf)]
+Chance = Annotated[float, Rule("at least 0 and below 1", lambda x: 0 <= x < 1)]
+Share = Annotated[float, Rule("above 0 and at most 1", lambda x: 0 < x <= 1)]
+CropShare = Annotated[float, Rule("from 0.25 to 1", lambda x: 0.25 <= x <= 1)]
+HeldOut = Annotated[float, Rule("above 0 and below 1", lambda x: 0 < x < 1)]
+Switch = Annotated[bool, Rule("true or false", lambda _: True)]
+Text = Annotated[str, Rule("a name or a path", bool)]
+Device = Annotated[str, Rule("auto, cpu, mps, cuda or cuda:N", re.compile(r"auto|cpu|mps|cuda(:\d+)?").fullmatch)]
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    data_dir: Text
+    val_fraction: HeldOut
+    rebalance: Switch
+    cache_dir: Text | None
+    cache_gb: Amount
+    workers: Count | None
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    model: Literal["tiny", "small", "base"]
+    pretrained: Text | None
+    image_size: Pixels | None
+    grid_size: Count
+    patch_size: Count | None
+    embed_dim: Count | None
+    depth: Count | None
+    num_heads: Count | None
+    position_std: Amount
+
+
+@dataclass(frozen=True)
+class ViewSettings:
+    min_crop_area: Share
+    flip: Switch
+    jitter: Chance
+    crop_fraction: CropShare
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    epochs: Whole
+    batch_size: Count
+    accumulation_steps: Count
+    lr: Positive
+    warmup_fraction: Chance
+    weight_decay: Amount
+    max_grad_norm: Positive | None
+    label_smoothing: Chance
+    dropout: Chance
+    drop_path: Chance
+    patch_dropout: Chance
+    seed: Whole
+    linear_fit: Switch
+    frozen_fraction: Chance
+    layer_decay: Share
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    output_dir: Text
+    device: Device
+    precision: Literal["auto", "fp32", "bf16", "fp16"]
+    compile: Literal["auto", "on", "off"]
+    save_minutes: Amount
+    tensorboard: Switch
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: DataSettings
+    model: ModelSettings
+    view: ViewSettings
+    training: TrainingSettings
+    run: RunSettings
+    overrides: dict[str, Any]  # what the preset, --config and flags changed; --resume applies it again
+
+    def flat(self) -> dict[str, Any]:
+        return {name: value for section in SECTIONS for name, value in asdict(getattr(self, section)).items()}
+
+
+SECTIONS: dict[str, Any] = {field.name: field.type for field in fields(Settings) if field.name != "overrides"}
+TYPES: dict[str, Any] = {field.name: field.type for section in SECTIONS.values() for field in fields(section)}
+SWITCH_WORDS = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
+
+
+def checked(name: str, value: Any) -> Any:
+    """The value, as its setting's type. Flags arrive as text."""
+    kind = TYPES[name]
+    if get_origin(kind) in (Union, UnionType):
+        if str(value).lower() == "none":
+            return None
+        (kind,) = (option for option in get_args(kind) if option is not NoneType)
+    if get_origin(kind) is Literal:
+        word = {True: "on", False: "off"}.get(SWITCH_WORDS.get(str(value).lower()), value)  # type: ignore[arg-type]
+        if word in get_args(kind):
+            return word
+        raise UserError(f"{name} is {value!r}. Use one of: {', '.join(get_args(kind))}.")
+    base, rule = get_args(kind)
+    try:
+        typed = SWITCH_WORDS[str(value).lower()] if base is bool else base(str(value))  # via text, so 2.5 is no int
+        if rule.holds(typed) and (base is not str or isinstance(value, str | Path)):
+            return str(Path(typed).expanduser()) if base is str and typed.startswith("~/") else typed
+    except (KeyError, ValueError):
+        pass
+    raise UserError(f"{name} is {value!r}, but must be {rule.wording}.")
+
+
+def checked_layer(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    for name in values:
+        if name not in TYPES:
+            raise UserError(f"{origin} sets {name}, which is not a setting.{suggestion(name, TYPES)}")
+    return {name: checked(name, value) for name, value in values.items()}
+
+
+def read_config(path: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The settings in a Python file, and its presets if it has any."""
+    if not path.is_file():
+        raise UserError(f"there is no config file at {path}. Check the path.")
+    try:
+        names = runpy.run_path(str(path))
+    except SyntaxError as error:
+        raise UserError(f"{path}, line {error.lineno or 1}: {error.msg}. Fix it, and save as UTF-8.") from error
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        raise UserError(f"{path}, line {lines[-1] if lines else 1}: {first_line(error)}.") from error
+    presets = names.pop("presets", None)
+    values = {
+        name: value
+        for name, value in names.items()
+        if not (name.startswith("_") or isinstance(value, ModuleType) or callable(value))
+    }
+    return checked_layer(values, str(path)), presets
+
+
+def load_settings(
+    defaults_file: Path,
+    preset: str | None = None,
+    config_file: Path | None = None,
+    flags: Mapping[str, Any] | None = None,
+    resumed: Mapping[str, Any] | None = None,
+) -> Settings:
+    """Later wins: the defaults, the overrides of the run being resumed, the preset, the config file, the flags."""
+    defaults, presets = read_config(defaults_file)
+    chosen, own_presets = read_config(config_file) if config_file else ({}, None)
+    overrides = {}
+    if own_presets is not None:
+        # A whole copy of config.py stands in for it. On top of the preset, it would undo all that the preset sets.
+        overrides = {name: value for name, value in chosen.items() if value != defaults.get(name)}
+        chosen = {}
+    presets = {**(presets or {}), **(own_presets or {})}
+    if preset is not None and preset not in presets:
+        raise UserError(f"there is no preset {preset}.{suggestion(preset, presets)} Presets: {', '.join(presets)}.")
+    chosen |= checked_layer(flags or {}, "a flag")
+    if "grid_size" in chosen:
+        chosen.setdefault("image_size", None)
+    overrides |= {**(resumed or {}), **checked_layer(presets.get(preset, {}), f"preset {preset}"), **chosen}
+    values = defaults | overrides
+
+    if missing := [name for name in TYPES if name not in values]:
+        raise UserError(f"{defaults_file} does not set {', '.join(missing)}. Put the line back.")
+    if values["pretrained"] and "model" in chosen:
+        raise UserError(f"model has no effect, since {values['pretrained']} brings its own size. Leave one out.")
+    if not values["pretrained"] and (values["linear_fit"] or values["frozen_fraction"]):
+        raise UserError("linear_fit and frozen_fraction need trained weights to start from. Set pretrained.")
+    if not values["epochs"] and not values["linear_fit"]:
+        raise UserError("epochs is 0, so nothing would be trained. Use 1 or more, or --preset probe.")
+    sections = {
+        name: section(**{field.name: values[field.name] for field in fields(section)})
+        for name, section in SECTIONS.items()
+    }
+    return Settings(**sections, overrides=overrides)

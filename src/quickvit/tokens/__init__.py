@@ -1,0 +1,1 @@
+"""Ways of giving the blocks fewer tokens."""

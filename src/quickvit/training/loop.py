@@ -1,0 +1,217 @@
+"""The training loop: updates, validation, and the checkpoints that let a run continue."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from threading import Event
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quickvit.analysis.calibration import fit_temperature
+from quickvit.analysis.metrics import Scores
+from quickvit.checkpoint import Checkpoint, load_weights
+from quickvit.data.cache import digest
+from quickvit.data.dataset import Datasets
+from quickvit.data.loader import Loader
+from quickvit.data.preprocess import Preprocessing
+from quickvit.messages import Stopped, UserError, notice, progress_bar
+from quickvit.model.vit import VisionTransformer
+from quickvit.training.batches import epoch_batches, update_size
+from quickvit.training.interrupt import stop_requests
+from quickvit.training.objective import Objective
+from quickvit.training.optimizer import set_learning_rate
+from quickvit.training.probe import fit_head
+from quickvit.training.run import Run
+from quickvit.training.schedule import learning_rate
+from quickvit.training.scoring import run_over
+from quickvit.training.step import Step, should_compile
+
+UPDATES_BETWEEN_LOOKS = 25  # reading the loss waits for the GPU, so it is done only this often
+MAX_FAILURES_IN_A_ROW = 20  # fp16 fails a few times by design, while its scaler finds the range
+
+
+@dataclass
+class Progress:
+    epoch: int = 1  # the one under way
+    seen: int = 0  # its photos so far
+    loss_sum: float = 0.0  # over those photos
+    seconds: float = 0.0  # spent on them
+    best: list[float] = field(default_factory=list)  # best.pth's val score, and minus its val loss to break ties
+    best_epoch: int = 0
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Trainer:
+    def __init__(
+        self,
+        model: VisionTransformer,
+        optimizer: torch.optim.Optimizer,
+        data: Datasets,
+        preprocessing: Preprocessing,
+        run: Run,
+    ) -> None:
+        self.model, self.optimizer, self.data, self.preprocessing = model, optimizer, data, preprocessing
+        self.settings, self.outputs, self.runtime, self.team = run.settings, run.outputs, run.runtime, run.runtime.team
+        self.loaders = {name: Loader(data.splits[name].photos, self.runtime) for name in ("train", "val")}
+        saved = run.resumed.training if run.resumed else None
+        self.progress = Progress(**saved["progress"]) if saved else Progress()
+        self.update_size = update_size(self.settings, self.team.size)
+        self.updates_per_epoch = math.ceil(len(data.train) / self.update_size)
+        self.total_updates = self.settings.training.epochs * self.updates_per_epoch
+        compiled = should_compile(self.settings, self.runtime, self.total_updates - self.updates_done)
+        self.step = Step(
+            Objective(model, preprocessing, self.settings, self.runtime), optimizer, self.settings, compiled
+        )
+        self.best_val_logits: Tensor | None = None
+        if saved:
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
+            if saved["scaler"]:
+                self.step.scaler.load_state_dict(saved["scaler"])
+
+    @property
+    def updates_done(self) -> int:
+        this_epoch = min(self.progress.seen // self.update_size, self.updates_per_epoch - 1)
+        return (self.progress.epoch - 1) * self.updates_per_epoch + this_epoch
+
+    @property
+    def lr(self) -> float:
+        training = self.settings.training
+        return learning_rate(self.updates_done, self.total_updates, training.lr, training.warmup_fraction)
+
+    def fit(self) -> None:
+        notice(f"Training on {self.runtime}, {self.update_size} photos an update, {self.loaders['train'].place}.")
+        if self.settings.run.tensorboard:
+            self.outputs.open_tensorboard(self.progress.epoch if self.progress.history else 0)
+        self._save_last()
+        if self.settings.training.linear_fit and not self.progress.history:
+            self._fit_head_alone()
+        with stop_requests() as stop:
+            while self.progress.epoch <= self.settings.training.epochs:
+                self._train_epoch(stop)
+                done = self.progress
+                speed = done.seen / done.seconds
+                self._end_epoch(done.epoch, done.loss_sum / done.seen, self.lr, speed, self._logits("val"))
+
+    def score_best(self) -> tuple[Checkpoint, dict[str, Scores]]:
+        """best.pth and its scores. This is the only time that test is looked at."""
+        best = self.outputs.load("best.pth")
+        load_weights(self.model, best.model)
+        logits = {"val": self._logits("val") if self.best_val_logits is None else self.best_val_logits}
+        if "test" in self.data.splits:
+            self.loaders = {"test": Loader(self.data.splits["test"].photos, self.runtime, gpu_share=0)}
+            logits["test"] = self._logits("test")
+        return best, {name: self._scores(name, values / best.temperature) for name, values in logits.items()}
+
+    def _train_epoch(self, stop: Event) -> None:
+        progress, train, training = self.progress, self.data.train, self.settings.training
+        self.model.train()
+        batches = epoch_batches(
+            train, self.loaders["train"], self.settings, progress.epoch, progress.seen, self.step.compiled
+        )
+        unread_loss = torch.zeros((), device=self.runtime.device)
+        started = time.perf_counter() - progress.seconds
+        with progress_bar(f"epoch {progress.epoch}/{training.epochs}", len(train), progress.seen) as bar:
+            for count, (batch, size) in enumerate(batches, start=1):
+                self.runtime.seed(digest(training.seed, progress.epoch, progress.seen, self.team.rank))  # for dropout
+                set_learning_rate(self.optimizer, self.lr)
+                unread_loss += self.step(batch).nan_to_num(0, 0, 0) * size
+                progress.seen += size
+                bar.update(size)
+
+                stopping, saving = self.team.any(stop.is_set(), time.monotonic() >= self.next_save)
+                if stopping or saving or progress.seen >= len(train) or count % UPDATES_BETWEEN_LOOKS == 1:
+                    progress.loss_sum += sum(self.team.gather(unread_loss.item()))
+                    unread_loss.zero_()
+                    progress.seconds, looked_at = (
+                        progress.seconds + time.perf_counter() - looked_at,
+                        time.perf_counter(),
+                    )
+                    bar.set_postfix_str(f"loss {progress.loss_sum / progress.seen:.3f}", refresh=False)
+                    self._stop_unless(self.step.failures_in_a_row.item() < MAX_FAILURES_IN_A_ROW)
+                if stopping or saving:
+                    self._save_last()
+                if stopping:
+                    raise Stopped(f"Stopped and saved in epoch {progress.epoch}. To go on, run it again with --resume.")
+
+    def _fit_head_alone(self) -> None:
+        """Epoch 0. It competes for best.pth like any other, so fine-tuning can never end worse on val."""
+        started = time.perf_counter()
+        features = self._run(self.model.features, "train")
+        speed = len(features) / (time.perf_counter() - started)
+        val_features = self._run(self.model.features, "val")
+        labels, val_labels = torch.from_numpy(self.data.train.labels), torch.from_numpy(self.data.val.labels)
+        head = self.model.head
+        fit_head(head, (features, labels), (val_features, val_labels), self.data.is_imbalanced)
+        weight, bias = head.weight.detach().cpu(), head.bias.detach().cpu()
+        train_loss = F.cross_entropy(F.linear(features, weight, bias), labels).item()
+        self._end_epoch(0, train_loss, 0.0, speed, F.linear(val_features, weight, bias))
+
+    def _end_epoch(self, epoch: int, train_loss: float, lr: float, speed: float, val_logits: Tensor) -> None:
+        self._stop_unless(bool(val_logits.isfinite().all()))
+        val, labels = self._scores("val", val_logits), torch.from_numpy(self.data.val.labels)
+        val_loss = F.cross_entropy(val_logits, labels).item()
+        score = [val.balanced_accuracy if self.data.is_imbalanced else val.accuracy, -val_loss]
+        progress = self.progress
+        if is_best := score > progress.best:
+            progress.best, progress.best_epoch, self.best_val_logits = score, epoch, val_logits
+            self.outputs.save("best.pth", replace(self._checkpoint(), temperature=fit_temperature(val_logits, labels)))
+        progress.history.append(
+            {
+                "epoch": epoch,
+                "train_loss": train_loss,
+                "val_loss": val_loss,
+                "val_accuracy": val.accuracy,
+                "val_balanced_accuracy": val.balanced_accuracy,
+                "val_images": len(labels),
+                "lr": lr,
+                "images_per_second": speed,
+            }
+        )
+        self.progress = replace(progress, epoch=epoch + 1, seen=0, loss_sum=0.0, seconds=0.0)
+        self._save_last()
+        balanced = f" (balanced {val.balanced_accuracy:.1%})" if self.data.is_imbalanced else ""
+        notice(
+            f"epoch {epoch}/{self.settings.training.epochs}  train loss {train_loss:.3f}  val loss {val_loss:.3f}  "
+            f"val accuracy {val.accuracy:.1%}{balanced}  {speed:,.0f} photos/s{'  best' if is_best else ''}"
+        )
+
+    def _run(self, function: Callable[[Tensor], Tensor], split: str) -> Tensor:
+        self.model.eval()
+        return run_over(function, self.step.objective.normalise, self.loaders[split], self.step.micro_batch)
+
+    def _logits(self, split: str) -> Tensor:
+        return self._run(self.model, split)
+
+    def _scores(self, split: str, logits: Tensor) -> Scores:
+        folder = self.data.splits[split]
+        return Scores(folder.classes, folder.photos.paths, folder.labels, logits.softmax(dim=1).numpy())
+
+    def _checkpoint(self) -> Checkpoint:
+        weights = {name: value.cpu() for name, value in self.model.state_dict().items()}
+        self._stop_unless(all(value.isfinite().all() for value in weights.values()))
+        return Checkpoint(self.model.shape, self.data.classes, self.preprocessing, weights)
+
+    def _save_last(self) -> None:
+        training = {
+            "progress": asdict(self.progress),
+            "optimizer": self.optimizer.state_dict()["state"],
+            "scaler": self.step.scaler.state_dict(),
+            "settings": self.settings.flat(),
+            "overrides": self.settings.overrides,
+            "data": self.data.signature,
+        }
+        self.outputs.save("last.pth", replace(self._checkpoint(), training=training))
+        self.outputs.write_history(self.progress.history)
+        self.next_save = time.monotonic() + 60 * self.settings.run.save_minutes
+
+    def _stop_unless(self, is_finite: bool) -> None:
+        if not is_finite:
+            overflow = ", or fp16 overflows (try --precision fp32)" if self.runtime.precision == "fp16" else ""
+            raise UserError(
+                f"the loss is no longer finite in epoch {self.progress.epoch}. Most likely lr "
+                f"{self.settings.training.lr:g} is too high{overflow}. Lower it, and start again."
+            )

@@ -1,0 +1,41 @@
+"""AdamW: which parameters it trains, how fast, and which it decays."""
+
+from collections import defaultdict
+
+import torch
+from torch import nn
+
+from quickvit.model.vit import VisionTransformer
+from quickvit.settings import TrainingSettings
+
+
+def make_optimizer(model: VisionTransformer, settings: TrainingSettings) -> torch.optim.Optimizer:
+    # Chosen by the kind of layer. Going by name or by shape would decay the CLS token and the positions too.
+    matrices = {module.weight for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)}
+    depth = len(model.blocks)
+    frozen_blocks = int(settings.frozen_fraction * depth)
+    groups = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        layer = _layer_of(name, depth)
+        if frozen_blocks and layer <= frozen_blocks:
+            parameter.requires_grad_(False)
+        else:
+            decay = settings.weight_decay if parameter in matrices else 0.0
+            groups[settings.layer_decay ** (depth + 1 - layer), parameter in matrices, decay].append(parameter)
+    return torch.optim.AdamW(
+        [{"params": params, "lr_scale": scale, "weight_decay": decay} for (scale, _, decay), params in groups.items()],
+        lr=settings.lr,
+        fused=True,
+    )
+
+
+def _layer_of(name: str, depth: int) -> int:
+    """0 for the embeddings, 1 to depth for the blocks, and depth + 1 for what follows them."""
+    if name.startswith("blocks."):
+        return int(name.split(".")[1]) + 1
+    return 0 if name.startswith(("patch_embed", "cls_token", "pos_embed")) else depth + 1
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group["lr_scale"]

@@ -1,0 +1,82 @@
+"""A run's output folder: one writer at a time, and nothing from an earlier run is ever overwritten."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from quickvit.checkpoint import Checkpoint
+from quickvit.files import write_text
+from quickvit.messages import UserError, notice, require
+from quickvit.runtime import Team
+
+# last.pth moves first, so that a crash in between cannot leave it to be resumed without its best.pth.
+RESULTS = ("last.pth", "best.pth", "metrics.jsonl", "results.json", "report.html", "tensorboard")
+PREVIEWS = ("samples.png", "data.txt")
+
+
+class Outputs:
+    """Under torchrun, only the leader touches the folder."""
+
+    def __init__(self, folder: Path, team: Team) -> None:
+        self.folder, self.team = folder, team
+        self.lock = FileLock(folder / ".lock")
+        self.tensorboard: Any = None
+
+    def claim(self) -> None:
+        if self.team.is_leader and not self.lock.is_locked:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                self.lock.acquire(timeout=1)
+            except Timeout as error:
+                raise UserError(f"another run is writing to {self.folder}. Use another --output-dir.") from error
+            except OSError as error:
+                raise UserError(f"cannot write to {self.folder}: {error.strerror}. Change --output-dir.") from error
+
+    def close(self) -> None:
+        if self.tensorboard:
+            self.tensorboard.close()
+        self.lock.release()
+
+    @property
+    def holds_a_run(self) -> bool:
+        return any((self.folder / name).exists() for name in RESULTS)
+
+    def load(self, name: str) -> Checkpoint:
+        """The leader's checkpoint, for all: other machines may not see its disk."""
+        return self.team.gather(Checkpoint.load(self.folder / name) if self.team.is_leader else None)[0]  # type: ignore[return-value]
+
+    def save(self, name: str, checkpoint: Checkpoint) -> None:
+        if self.team.is_leader:
+            checkpoint.save(self.folder / name)
+
+    def set_aside_earlier_run(self) -> None:
+        if not (self.team.is_leader and self.holds_a_run):
+            return
+        files = [path for name in (*RESULTS, *PREVIEWS) if (path := self.folder / name).exists()]
+        stamp = f"{datetime.fromtimestamp(files[0].stat().st_mtime):%Y-%m-%d_%H-%M-%S}"
+        archive, copies = self.folder / stamp, 1
+        while archive.exists():
+            copies += 1
+            archive = self.folder / f"{stamp}_{copies}"
+        archive.mkdir()
+        for file in files:
+            file.rename(archive / file.name)
+        notice(f"The earlier run is now in {archive}.")
+
+    def open_tensorboard(self, next_epoch: int) -> None:
+        if self.team.is_leader:
+            writers = require("torch.utils.tensorboard", "the tensorboard setting")
+            self.tensorboard = writers.SummaryWriter(self.folder / "tensorboard", purge_step=next_epoch)
+
+    def write_history(self, history: list[dict[str, Any]]) -> None:
+        """Rewritten whole from last.pth's record, so that no crash can drop or repeat an epoch."""
+        if not (self.team.is_leader and history):
+            return
+        write_text(self.folder / "metrics.jsonl", "".join(json.dumps(epoch) + "\n" for epoch in history))
+        if self.tensorboard:
+            for name, value in history[-1].items():
+                if name != "epoch":
+                    self.tensorboard.add_scalar(name, value, history[-1]["epoch"])

@@ -1,0 +1,76 @@
+"""One training run: its settings, machine and outputs, and the checks that come before anything is written."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from quickvit.checkpoint import Checkpoint
+from quickvit.data.cache import cache_folder
+from quickvit.data.dataset import Datasets, load_datasets
+from quickvit.data.preprocess import View
+from quickvit.data.samples import save_samples
+from quickvit.data.summary import summarise
+from quickvit.files import write_text
+from quickvit.messages import UserError, notice, require
+from quickvit.runtime import Runtime
+from quickvit.settings import ModelSettings, Settings
+from quickvit.training.outputs import Outputs
+
+# These decide the model, the optimiser's layout or which photos are held out.
+FIXED_FOR_A_RUN = (
+    *(field.name for field in fields(ModelSettings)),
+    *("crop_fraction", "seed", "val_fraction", "linear_fit", "frozen_fraction", "layer_decay"),
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    settings: Settings
+    runtime: Runtime
+    outputs: Outputs
+    resumed: Checkpoint | None
+    check_only: bool
+
+    def __post_init__(self) -> None:
+        settings = self.settings
+        data_dir = Path(settings.data.data_dir).resolve()
+        for name, folder in (("output_dir", self.outputs.folder), ("cache_dir", cache_folder(settings.data))):
+            if folder.resolve().is_relative_to(data_dir):
+                raise UserError(f"{name} {folder} is inside data_dir, where nothing is ever written. Move one of them.")
+        if settings.run.tensorboard:
+            require("tensorboard", "the tensorboard setting")
+        if self.resumed and self.resumed.training:
+            for name, value in settings.flat().items():
+                if (before := self.resumed.training["settings"].get(name, value)) == value:
+                    continue
+                if name in FIXED_FOR_A_RUN:
+                    raise UserError(
+                        f"cannot resume: {name} was {before}, and is now {value}. Set it back, or drop --resume."
+                    )
+                notice(f"Resuming with {name} changed from {before} to {value}.")
+
+    def load_data(self, image_size: int) -> Datasets:
+        value_range = self.resumed.preprocessing.value_range if self.resumed else None
+        view = View(image_size, self.settings.view.crop_fraction, value_range)
+        data = load_datasets(self.settings.data, view, self.settings.training.seed)
+        notice(summarise(data))
+        if len(set(self.runtime.team.gather(data.signature))) > 1:
+            raise UserError("the machines see different photos in data_dir. Give each the same copy.")
+        if self.resumed and self.resumed.training:
+            if changed := sorted(set(self.resumed.classes) ^ set(data.classes)):
+                raise UserError(f"cannot resume: the classes have changed ({', '.join(changed[:10])}). Drop --resume.")
+            if self.resumed.training["data"] != data.signature:
+                notice("The photos have changed since this run began, so its epochs are not strictly comparable.")
+        return data
+
+    def begin(self, data: Datasets) -> None:
+        """All checks have passed: make room for this run, and write what there is to look at before it trains."""
+        outputs = self.outputs
+        outputs.claim()
+        if not self.runtime.team.is_leader:
+            return
+        if not (self.resumed or self.check_only):
+            outputs.set_aside_earlier_run()
+        folder = outputs.folder / "check" if self.check_only and outputs.holds_a_run else outputs.folder
+        save_samples(data.train, self.settings.view, self.settings.training.seed, folder / "samples.png")
+        write_text(folder / "data.txt", summarise(data, complete=True) + "\n")
+        notice(f"Look at {folder / 'samples.png'} for what the model will see, and data.txt beside it for full lists.")

@@ -1,0 +1,112 @@
+"""One update of the weights. Nothing here reads a value back from the device, so the host never waits for it."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from quickvit.messages import UserError, first_line, notice
+from quickvit.runtime import PATIENCE, Runtime, photos_per_pass
+from quickvit.settings import Settings
+from quickvit.training.batches import Batch
+from quickvit.training.objective import Objective
+
+T = TypeVar("T")
+BATCHES_TO_REPAY_COMPILING = 3000
+
+
+def should_compile(settings: Settings, runtime: Runtime, updates_left: int) -> bool:
+    if settings.run.compile != "auto":
+        return settings.run.compile == "on"
+    is_long = updates_left * settings.training.accumulation_steps >= BATCHES_TO_REPAY_COMPILING
+    return runtime.device.type == "cuda" and is_long
+
+
+class Step:
+    def __init__(
+        self, objective: Objective, optimizer: torch.optim.Optimizer, settings: Settings, compiled: bool
+    ) -> None:
+        self.objective, self.optimizer, self.compiled = objective, optimizer, compiled
+        self.runtime = runtime = objective.runtime
+        self.max_grad_norm = settings.training.max_grad_norm or torch.inf
+        self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
+        self.failures_in_a_row = torch.zeros((), device=runtime.device)  # updates skipped for non-finite gradients
+        self.micro_batch = settings.training.batch_size
+        if runtime.device.type == "cpu":
+            self.micro_batch = min(self.micro_batch, photos_per_pass(runtime.device, objective.model.shape.num_patches))
+        self.eager: nn.Module = objective
+        self.forward: Callable[..., Tensor] | None = None  # made at the first update
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """Update the weights, and return this process's share of the mean loss."""
+        if self.forward is None:
+            self._prepare(batch)
+        loss = self._with_retries(lambda: self._accumulate(batch), alone=self.runtime.team.size == 1)
+        self.scaler.unscale_(self.optimizer)
+        norm = nn.utils.clip_grad_norm_(self.parameters, self.max_grad_norm)
+        failed = (~norm.isfinite()).float()
+        self.failures_in_a_row = (self.failures_in_a_row + 1) * failed
+        if not self.scaler.is_enabled():
+            # The flag by which a scaler makes the fused optimiser skip an update, with no host sync.
+            self.optimizer.found_inf = failed  # type: ignore[attr-defined]
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return loss
+
+    def _prepare(self, batch: Batch) -> None:
+        device, team = self.runtime.device, self.runtime.team
+        if team.size > 1:
+            if device.type == "cuda":  # one process cannot retry alone later, so find out now what fits in all
+                self._with_retries(lambda: self.objective(*(part[: self.micro_batch] for part in batch)).backward())
+                self.micro_batch = min(team.gather(self.micro_batch))
+                self.optimizer.zero_grad()
+            group = dist.new_group(backend="nccl", timeout=PATIENCE) if device.type == "cuda" else None
+            self.eager = DistributedDataParallel(self.objective, process_group=group)
+        self.forward = self.eager
+        if self.compiled:
+            notice("Compiling the training step, which can take a minute or two.")
+            mode = "reduce-overhead" if device.type == "cuda" else None  # this mode replays CUDA graphs
+            self.forward = torch.compile(self.eager, mode=mode, dynamic=False)
+
+    def _accumulate(self, batch: Batch) -> Tensor:
+        assert self.forward
+        micro_batches = list(zip(*(part.split(self.micro_batch) for part in batch), strict=True))
+        if self.compiled and len(micro_batches) > 1:
+            # A CUDA graph reuses its output memory at each replay, so sums need gradient tensors of their own.
+            for parameter in self.parameters:
+                parameter.grad = torch.zeros_like(parameter)
+        else:
+            self.optimizer.zero_grad()
+        total = torch.zeros((), device=self.runtime.device)
+        for micro_batch in micro_batches:
+            if self.compiled:
+                torch.compiler.cudagraph_mark_step_begin()
+            hold_back = isinstance(self.eager, DistributedDataParallel) and micro_batch is not micro_batches[-1]
+            with self.eager.no_sync() if hold_back else nullcontext():  # type: ignore[operator]
+                loss = self.forward(*micro_batch)
+                total += loss.detach()
+                self.scaler.scale(loss * self.runtime.team.size).backward()  # DDP averages; we want the sum
+        return total
+
+    def _with_retries(self, work: Callable[[], T], alone: bool = True) -> T:
+        """Out of memory, halve the micro-batch. With no working compiler, go on without one."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError as error:
+                if self.micro_batch == 1 or not alone:
+                    raise UserError("the GPU is out of memory. Lower batch_size or image_size.") from error
+                self.micro_batch = (self.micro_batch + 1) // 2
+                notice(f"Out of GPU memory: now running {self.micro_batch} photos at a time, and accumulating twice "
+                       "as often. The effective batch is unchanged.")  # fmt: skip
+            except torch._dynamo.exc.TorchDynamoException as error:
+                if not alone:
+                    raise UserError(f"compiling failed ({first_line(error)}). Use --compile off.") from error
+                notice(f"Compiling failed ({first_line(error)}), so training goes on without it.")
+                self.forward, self.compiled = self.eager, False
+            torch.cuda.empty_cache()
