@@ -124,7 +124,9 @@ def checked(name: str, value: Any) -> Any:
         raise UserError(f"{name} is {value!r}. Use one of: {', '.join(get_args(kind))}.")
     base, rule = get_args(kind)
     try:
-        typed = SWITCH_WORDS[str(value).lower()] if base is bool else base(str(value))  # via text, so 2.5 is no int
+        typed: Any = (
+            SWITCH_WORDS[str(value).lower()] if base is bool else base(str(value))
+        )  # via text, so 2.5 is no int
         if rule.holds(typed) and (base is not str or isinstance(value, str | Path)):
             return str(Path(typed).expanduser()) if base is str and typed.startswith("~/") else typed
     except (KeyError, ValueError):
@@ -180,7 +182,7 @@ def load_settings(
     chosen |= checked_layer(flags or {}, "a flag")
     if "grid_size" in chosen:
         chosen.setdefault("image_size", None)
-    overrides |= {**(resumed or {}), **checked_layer(presets.get(preset, {}), f"preset {preset}"), **chosen}
+    overrides |= {**(resumed or {}), **checked_layer(presets.get(preset or "", {}), f"preset {preset}"), **chosen}
     values = defaults | overrides
 
     if missing := [name for name in TYPES if name not in values]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quickvit.data.normalise import channels_first
 from quickvit.inference.pytorch import Scorer
-from quickvit.model.layers import Attention
+from quickvit.model.layers import Attention, EncoderBlock
 from quickvit.model.vit import VisionTransformer
 
 HEAT_COLOURS = np.array([(0, 0, 20), (90, 20, 120), (220, 60, 50), (255, 170, 0), (255, 255, 190)])
@@ -21,6 +21,7 @@ def attention_maps(model: VisionTransformer, images: Tensor, rollout: bool = Fal
     identity = torch.eye(tokens.shape[1], device=tokens.device)
     flow = identity  # how much of each token comes from each input token
     for block in model.blocks:
+        assert isinstance(block, EncoderBlock)
         if rollout or block is model.blocks[-1]:
             queries, keys, _ = block.attn.split(block.norm1(tokens))
             weights = Attention.weights(queries.float(), keys.float()).mean(dim=1)  # [B, N, N]

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -32,6 +33,7 @@ class Parser(argparse.ArgumentParser):
 
 def run_script(main: Callable[[], int | None]) -> NoReturn:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    warnings.filterwarnings("ignore", module="PIL")  # they name no file, and we report what matters ourselves
     try:
         status = main() or 0
         sys.stdout.flush()

@@ -141,7 +141,7 @@ class _Reader:
         self.problems: dict[str, str] = {}
 
     def read(self, samples: dict[str, list[Sample]]) -> dict[str, PhotoFolder]:
-        splits = {}
+        splits: dict[str, PhotoFolder] = {}
         for name in (name for name in ("train", "val", "test") if name in samples):
             view = replace(self.view, whole_frame=name == "train")
             photos, problems = self.cache.photos(name, [path for path, _ in samples[name]], view)

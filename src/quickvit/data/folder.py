@@ -33,7 +33,7 @@ def scan_training_folder(root: str, findings: Findings) -> Layout:
     expected = EXPECTED_LAYOUT.format(root=root.rstrip("/"))
     if not os.path.isdir(root):
         raise UserError(f"there is no folder {root}. {expected}")
-    splits = _find_splits(_unwrap(walk(root, findings.other_files), []), findings)
+    splits = _find_splits(_unwrap(walk(root, findings.other_files), [], findings), findings)
     train = splits.pop("train")
     groups = _group_by_class(train, [], findings) or {}
     if len(groups) < 2:
@@ -52,7 +52,7 @@ def scan_labelled_folder(root: str, classes: list[str], findings: Findings) -> l
     """The photos of one split, labelled with a trained model's classes."""
     if not os.path.isdir(root):
         raise UserError(f"there is no folder {root}. Name one that holds class folders, such as data/val.")
-    folder = _unwrap(walk(root, findings.other_files), classes)
+    folder = _unwrap(walk(root, findings.other_files), classes, findings)
     for subfolder in reversed(folder.subfolders):
         if _split_of(subfolder) and subfolder.subfolders and find_class(clean(subfolder.name), classes) is None:
             raise UserError(f"{root} holds splits, not classes. Name one of them, such as {subfolder.path}.")
@@ -66,20 +66,19 @@ def _split_of(folder: Folder) -> str | None:
     return match.lastgroup if match else None
 
 
-def _unwrap(folder: Folder, classes: list[str]) -> Folder:
+def _unwrap(folder: Folder, classes: list[str], findings: Findings) -> Folder:
     """Step into the single folders that unzipping leaves, but not into a class."""
-    while len(folder.subfolders) == 1 and not folder.photos:
+    while len(folder.subfolders) == 1:
         inner = folder.subfolders[0]
+        if folder.photos and (len(inner.subfolders) < 2 or looks_labelled(folder.photos)):
+            break
         is_class = find_class(clean(inner.name), classes) is not None
         if is_class or not (inner.subfolders or _split_of(inner) or looks_labelled(inner.photos)):
             break
-        if (
-            not classes
-            and folder.empty_subfolders
-            and not _split_of(inner)
-            and not any(map(_split_of, inner.subfolders))
-        ):
+        siblings = [Folder(path) for path in folder.empty_subfolders]
+        if not classes and not all(map(_split_of, siblings)) and not any(map(_split_of, [inner, *inner.subfolders])):
             break  # a class whose siblings are empty
+        findings.left_out += [(path, "it is in no class folder") for path in folder.photos]
         folder = inner
     return folder
 
@@ -122,7 +121,7 @@ def _find_splits(top: Folder, findings: Findings) -> dict[str, Folder]:
 
 def _group_by_class(folder: Folder, classes: list[str], findings: Findings) -> dict[str, list[str]] | None:
     """A split's photos by class name, or None if they have no labels. `classes` is empty for the training split."""
-    folder = _unwrap(folder, classes)
+    folder = _unwrap(folder, classes, findings)
     subfolders = folder.subfolders
     findings.left_out += [(path, "it holds no photos") for path in folder.empty_subfolders]
     is_known = any(find_class(clean(subfolder.name), classes) is not None for subfolder in subfolders)

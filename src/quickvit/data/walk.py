@@ -8,34 +8,12 @@ from dataclasses import dataclass, field
 from quickvit.data.image import open_image
 from quickvit.messages import UserError
 
-PHOTO_EXTENSIONS = frozenset(
-    [
-        ".jpg",
-        ".jpeg",
-        ".jpe",
-        ".jfif",
-        ".mpo",
-        ".png",
-        ".gif",
-        ".bmp",
-        ".tif",
-        ".tiff",
-        ".webp",
-        ".avif",
-        ".heic",
-        ".heif",
-        ".ppm",
-        ".pgm",
-        ".pbm",
-        ".jp2",
-    ]
-)
-SIDECAR_EXTENSIONS = frozenset(
-    [".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".mat", ".npy", ".yaml", ".html"]
-)  # not worth opening
-SYSTEM_NAMES = frozenset(
-    ["__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "system volume information"]
-)
+PHOTO_EXTENSIONS = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".gif", ".bmp", ".tif", ".tiff"),
+    *(".webp", ".avif", ".heic", ".heif", ".ppm", ".pgm", ".pbm", ".jp2"),
+}
+SIDECAR_EXTENSIONS = {".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".mat", ".npy", ".yaml", ".html"}  # not opened
+SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 
 
 @dataclass

@@ -105,7 +105,7 @@ def quantise(scorer: Scorer, pixels: Tensor) -> None:
     """In place. The last block works on the CLS token alone, so its float layers cost next to nothing."""
     blocks = scorer.model.blocks
     layers = {name: layer for name, layer in blocks[:-1].named_modules() if isinstance(layer, nn.Linear)}
-    layers[f"{len(blocks) - 1}.attn.qkv"] = blocks[-1].attn.qkv
+    layers[f"{len(blocks) - 1}.attn.qkv"] = blocks[-1].attn.qkv  # type: ignore[union-attr, assignment]
     statistics = {name: InputStatistics.watch(layer) for name, layer in layers.items()}
     for batch in pixels.split(8):
         scorer(batch)

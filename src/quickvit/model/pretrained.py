@@ -17,7 +17,10 @@ from quickvit.model.vit import VisionTransformer
 SUPPORTED = "Supported: timm's plain ViTs and DINOv2, and transformers' ViT and DINOv2."
 TIMM_HEADS = {"tiny": 3, "small": 6, "medium": 8, "base": 12, "large": 16, "huge": 16}
 TIMM_NAME = re.compile(rf"(?:vit|deit)_({'|'.join(TIMM_HEADS)})_patch\d+_(?:\d+|dinov2)")
-TIMM_SHAPE_ARGS = {"img_size", "patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio", "init_values"}
+TIMM_KNOWN_ARGS = {  # any other could change what the model computes without changing its tensors
+    *("img_size", "patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio", "init_values"),
+    *("in_chans", "num_classes", "global_pool", "dynamic_img_size", "drop_rate", "drop_path_rate"),
+}
 NOT_BACKBONE = re.compile(r"(head|classifier|pooler)\..*|(embeddings\.)?mask_token")
 TRANSFORMERS_NAMES = {  # theirs to ours, applied in order
     r"^embeddings\.cls_token": "cls_token",
@@ -63,10 +66,11 @@ def check_supported(name: str, folder: Path) -> None:
     """Judge by the configuration alone, so that the weights of a refused model are never downloaded."""
     config = _read_json(name, folder / "config.json")
     if "architecture" in config:
-        extra_args = set(config.get("model_args", {})) - TIMM_SHAPE_ARGS
+        args = config.get("model_args", {})
+        extra_args, pooling = set(args) - TIMM_KNOWN_ARGS, config.get("global_pool", args.get("global_pool", "token"))
         faults = {
             config["architecture"]: not TIMM_NAME.fullmatch(str(config["architecture"])),
-            f"ViT with {config.get('global_pool')} pooling": config.get("global_pool", "token") != "token",
+            f"ViT with {pooling} pooling": pooling != "token",
             f"ViT with {', '.join(sorted(extra_args))}": bool(extra_args),
         }
     else:

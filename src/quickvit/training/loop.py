@@ -126,10 +126,7 @@ class Trainer:
                 if stopping or saving or progress.seen >= len(train) or count % UPDATES_BETWEEN_LOOKS == 1:
                     progress.loss_sum += sum(self.team.gather(unread_loss.item()))
                     unread_loss.zero_()
-                    progress.seconds, looked_at = (
-                        progress.seconds + time.perf_counter() - looked_at,
-                        time.perf_counter(),
-                    )
+                    progress.seconds = time.perf_counter() - started
                     bar.set_postfix_str(f"loss {progress.loss_sum / progress.seen:.3f}", refresh=False)
                     self._stop_unless(self.step.failures_in_a_row.item() < MAX_FAILURES_IN_A_ROW)
                 if stopping or saving:

@@ -56,6 +56,7 @@ def _download(name: str) -> Path:
         for file in (hub.try_to_load_from_cache(name, file) for file in WEIGHT_FILES):
             if isinstance(file, str) and _has_configuration(Path(file).parent):
                 return Path(file).parent
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"))  # fails at once, where a download would retry
         folder = Path(hub.hf_hub_download(name, "config.json")).parent
         check_supported(name, folder)
         if not _has_configuration(folder):

@@ -74,7 +74,7 @@ class Step:
             self.forward = torch.compile(self.eager, mode=mode, dynamic=False)
 
     def _accumulate(self, batch: Batch) -> Tensor:
-        assert self.forward
+        assert self.forward is not None
         micro_batches = list(zip(*(part.split(self.micro_batch) for part in batch), strict=True))
         if self.compiled and len(micro_batches) > 1:
             # A CUDA graph reuses its output memory at each replay, so sums need gradient tensors of their own.

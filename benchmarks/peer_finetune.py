@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import time
 from pathlib import Path
 
 import timm
@@ -29,7 +28,8 @@ def main() -> None:
     parser.add_argument("--model", required=True)
     parser.add_argument("--lr", type=float, required=True)
     parser.add_argument("--epochs", type=int, required=True)
-    parser.add_argument("--test-dir", type=Path)
+    parser.add_argument("--save", type=Path, required=True)
+    parser.add_argument("--score", type=Path, help="only score the saved weights on this folder")
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -37,6 +37,11 @@ def main() -> None:
     classes = len(ImageFolder(args.data_dir / "train").classes)
     model = timm.create_model(f"hf-hub:{args.model}", pretrained=True, num_classes=classes).to(device)
     view = resolve_model_data_config(model)
+    if args.score:
+        model.load_state_dict(torch.load(args.save))
+        photos = ImageFolder(args.score, create_transform(**view))
+        print(json.dumps({"accuracy": accuracy(model, photos, device), "images": len(photos)}))
+        return
     augment = create_transform(**view, is_training=True, scale=(0.5, 1.0), color_jitter=None)
     train = ImageFolder(args.data_dir / "train", augment)
     val = ImageFolder(args.data_dir / "val", create_transform(**view))
@@ -45,7 +50,7 @@ def main() -> None:
     updates = args.epochs * len(batches)
     schedule = CosineLRScheduler(optimizer, updates, warmup_t=updates // 10, warmup_lr_init=1e-6, t_in_epochs=False)
 
-    best, best_weights = -1.0, {}
+    best = -1.0
     for epoch in range(args.epochs):
         model.train()
         for update, (images, labels) in enumerate(batches, epoch * len(batches) + 1):
@@ -58,13 +63,10 @@ def main() -> None:
             optimizer.step()
             schedule.step_update(update)
         if (score := accuracy(model, val, device)) > best:
-            best, best_weights = score, {name: value.clone() for name, value in model.state_dict().items()}
+            best = score
+            torch.save(model.state_dict(), args.save)
 
-    result = {"val_accuracy": best, "finished_at": time.time()}
-    if args.test_dir:
-        model.load_state_dict(best_weights)
-        result["test_accuracy"] = accuracy(model, ImageFolder(args.test_dir, val.transform), device)
-    print(json.dumps(result))
+    print(json.dumps({"accuracy": best}))
 
 
 if __name__ == "__main__":

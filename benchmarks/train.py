@@ -1,0 +1,112 @@
+"""Times training from one JPEG folder: a plain loop, timm and quickvit, taking turns. Tiny, in the same precision."""
+
+import argparse
+import json
+import shutil
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+import torch
+from harness import HERE, REPO, link_subset, make_photos, print_table, run_python
+
+from quickvit.data.augment import augment
+from quickvit.data.dataset import load_datasets
+from quickvit.data.loader import Loader
+from quickvit.data.preprocess import View
+from quickvit.runtime import Runtime, Team, photos_per_pass
+from quickvit.settings import load_settings
+from quickvit.training.batches import epoch_batches
+
+ON_GPU = torch.cuda.is_available()
+# quickvit sets these for itself. timm does not, so this row shows how much of the gap is just that.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
+# Runs a script, then prints the most GPU memory that it held.
+WITH_GPU_PEAK = """import atexit, runpy, sys, torch
+atexit.register(lambda: print(torch.cuda.max_memory_reserved()))
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")"""
+
+
+def data_seconds_a_photo(flags: dict[str, object]) -> float:
+    """Our whole data path alone: the draws, the cache, the copy to the device and the augmentation."""
+    settings = load_settings(REPO / "config.py", flags=flags)
+    runtime, size = Runtime.start("auto", "auto", Team()), settings.model.image_size or 224
+    train = load_datasets(settings.data, View(size, settings.view.crop_fraction), seed=0).train
+    loader, step = Loader(train.photos, runtime), photos_per_pass(runtime.device, (size // 16) ** 2)
+    for epoch in range(2):  # the first warms up
+        started = time.perf_counter()
+        for batch, _ in epoch_batches(train, loader, settings, epoch, skip=0, same_shape=False):
+            for frames, draws in zip(batch.frames.split(step), batch.draws.split(step), strict=True):
+                images = augment(frames, draws, size)
+        images.sum().item()
+    return (time.perf_counter() - started) / len(train)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data-dir", type=Path, help="holds train/ and val/; default: made-up 500x375 JPEGs")
+    parser.add_argument("--photos", type=int, default=12800 if ON_GPU else 192, help="how many of them to train on")
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1 if ON_GPU else 2)
+    parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--image-size", type=int, default=224)
+    parser.add_argument("--dropout", type=float, default=0.0)
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        data, cache, out = (Path(scratch, name) for name in ("data", "cache", "out"))
+        counts = {"train": args.photos, "val": max(2, args.photos // 10)}
+        if args.data_dir:
+            for split, count in counts.items():
+                link_subset(args.data_dir / split, data / split, count)
+        else:
+            make_photos(data, counts, (500, 375))
+        shared = {name: getattr(args, name) for name in ("epochs", "batch_size", "image_size", "dropout")}
+        shared["data_dir"] = data
+        flags = [part for name, value in shared.items() for part in (f"--{name.replace('_', '-')}", value)]
+        peer = HERE / "peer_train.py"
+        ours = [REPO / "train.py", "--cache-dir", cache, "--output-dir", out]
+        contenders: dict[str, list[object]] = {
+            "plain loop": [peer, "plain"],
+            "timm": [peer, "timm"],
+            "timm, compiled": [peer, "timm-compiled"],
+            **({} if ON_GPU else {"timm, compiled, our allocator": [peer, "timm-compiled"]}),
+            "quickvit": [*ours],
+            **({"quickvit, compiled": [*ours, "--compile", "on"]} if ON_GPU else {}),
+        }
+
+        speeds, runs = defaultdict(list), defaultdict(list)
+        for _ in range(args.rounds):
+            for name, command in contenders.items():
+                if name.startswith("quickvit"):
+                    shutil.rmtree(cache, ignore_errors=True)
+                env = ALLOCATOR if "allocator" in name else None
+                run = run_python("-c", WITH_GPU_PEAK, *command, *flags, env=env, watch_memory=True)
+                log = (out / "metrics.jsonl").read_text() if name.startswith("quickvit") else run.output
+                epochs = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
+                speeds[name] += [epoch["images_per_second"] for epoch in epochs[1:] or epochs]
+                runs[name].append(run)
+                print(f"{name}: {median(speeds[name]):,.1f} images/s, {run.seconds:.0f} s", flush=True)
+        data_seconds = data_seconds_a_photo(shared | {"cache_dir": cache})
+
+    best_ours = max(median(values) for name, values in speeds.items() if name.startswith("quickvit"))
+    rows = [
+        [
+            name,
+            f"{median(values):,.1f} ({min(values):,.1f} to {max(values):,.1f})",
+            f"{best_ours / median(values):.2f}x",
+            " / ".join(f"{run.seconds:.0f}" for run in runs[name]),
+            f"{max(run.peak_bytes for run in runs[name]) / 1e9:.1f}",
+            f"{max(int(run.output.split()[-1]) for run in runs[name]) / 1e9:.1f}",
+        ]
+        for name, values in speeds.items()
+    ]
+    print_table(["", "Steady images/s", "quickvit's lead", "Whole run, s", "Peak RAM, GB", "Peak GPU, GB"], rows)
+    print(f"\nquickvit's data path alone takes {data_seconds * best_ours:.1%} of its step.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""Photos and settings that the tests write for themselves."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+REPO = Path(__file__).parents[1]
+
+# Every setting is pinned here, so the tests still pass after a user edits config.py.
+PINNED = {
+    **{"data_dir": "data", "val_fraction": 0.2, "rebalance": False, "cache_dir": None, "cache_gb": 1.0},
+    **{"model": "tiny", "pretrained": None, "image_size": 16, "grid_size": 4, "patch_size": 4, "embed_dim": 16},
+    **{"depth": 2, "num_heads": 2, "position_std": 0.02},
+    **{"min_crop_area": 0.7, "flip": True, "jitter": 0.2, "crop_fraction": 0.875},
+    **{"epochs": 2, "batch_size": 8, "accumulation_steps": 1, "lr": 3e-3, "warmup_fraction": 0.1},
+    **{"weight_decay": 0.05, "max_grad_norm": 1.0, "label_smoothing": 0.1, "dropout": 0.0, "drop_path": 0.0},
+    **{"patch_dropout": 0.0, "seed": 0, "linear_fit": False, "frozen_fraction": 0.0, "layer_decay": 1.0},
+    **{"output_dir": "weights", "device": "cpu", "precision": "auto", "compile": "off", "workers": 2},
+    **{"save_minutes": 10.0, "tensorboard": False},
+}
+
+
+def photo(seed, size=(48, 40), tint=None):
+    """A smooth random picture, unlike any other seed's. `tint` brightens one colour, which a model can learn."""
+    cells = np.random.default_rng(seed).integers(0, 256, (5, 6, 3))
+    if tint is not None:
+        cells = cells // 2 + 127 * (np.arange(3) == tint % 3)
+    return Image.fromarray(cells.astype(np.uint8)).resize(size, Image.Resampling.BICUBIC)
+
+
+def write(root, *names, tint=None):
+    """A different photo at each name."""
+    for name in names:
+        path = Path(root, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        photo(list(name.encode()), tint=tint).save(path, "PNG" if path.suffix == ".png" else "JPEG")
+
+
+def write_set(root, classes=("cat", "dog"), **counts):
+    for split, count in (counts or {"train": 15, "val": 5}).items():
+        for label, name in enumerate(classes):
+            write(root, *(f"{split}/{name}/{number}.jpg" for number in range(count)), tint=label)
+    return root
+
+
+def weights_in(path):
+    return torch.load(path, weights_only=True)["model"]
+
+
+def history_in(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    def fails_with(self, *words):
+        assert self.status != 0
+        assert "Traceback" not in self.err
+        message = self.err[self.err.index("error: ") :]
+        assert all(str(word) in message for word in words), message
+
+    @property
+    def records(self):
+        return [json.loads(line) for line in self.out.splitlines()]

@@ -1,0 +1,143 @@
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pillow_heif
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+from support import photo
+
+from quickvit.data.image import UnreadableImage, read_photo
+from quickvit.data.preprocess import View
+
+PICTURE = photo(1, (96, 64))
+
+
+def decoded(source, value_range=None):
+    return np.asarray(read_photo(source, 64, value_range).image, int)
+
+
+def gap(source, expected):
+    return np.abs(decoded(source) - np.asarray(expected, int)).mean()
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "AVIF", "HEIF", "PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_photos_come_out_upright(kind, orientation):
+    pillow_heif.register_heif_opener()
+    tagged = PICTURE.copy()
+    tagged.getexif()[0x0112] = orientation
+    tagged.save("photo", kind, exif=tagged.getexif().tobytes(), quality=90) if kind != "TIFF" else tagged.save(
+        "photo", kind, exif=tagged.getexif()
+    )
+    upright = ImageOps.exif_transpose(tagged)
+    assert gap("photo", upright) < 4
+    assert gap(Image.open("photo"), upright) < 4
+    assert read_photo("photo", 64).native_size == upright.size
+
+
+def test_broken_exif_is_ignored():
+    PICTURE.save("a.jpg", exif=b"Exif\0\0II*\0\xff\xff\xff\x7fnonsense")
+    assert gap("a.jpg", PICTURE) < 4
+
+
+@pytest.mark.parametrize(
+    ("mode", "hidden", "shown", "options"),
+    [
+        ("RGBA", (9, 9, 9, 0), (0, 0, 0, 255), {}),
+        ("LA", (9, 0), (0, 255), {}),
+        ("P", 1, 0, {"transparency": 1}),
+        ("RGB", (9, 9, 9), (0, 0, 0), {"transparency": (9, 9, 9)}),
+        ("L", 9, 0, {"transparency": 9}),
+        ("I;16", 9, 0, {"transparency": 9}),
+    ],
+)
+def test_transparency_is_laid_on_white(mode, hidden, shown, options):
+    image = Image.new(mode, (2, 1), shown)
+    if mode == "P":
+        image.putpalette([0, 0, 0, 9, 9, 9])
+    image.putpixel((0, 0), hidden)
+    image.save("a.png", **options)
+    assert decoded("a.png").tolist() == [[[255] * 3, [0] * 3]]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("a.png", "<u2"), ("a.tif", "<u2"), ("b.tif", ">u2"), ("a.pgm", "<u2")])
+def test_sixteen_bits_scale_by_the_type_not_by_the_image(name, dtype):
+    Image.fromarray(np.array([[0, 257 * 10, 257 * 100]], dtype)).save(name)
+    assert decoded(name)[0, :, 0].tolist() == [0, 10, 100]
+    assert decoded(name, (0, 25700))[0, :, 1].tolist() == [0, 26, 255]
+
+
+def test_floats_run_from_zero_to_one():
+    Image.fromarray(np.array([[0, 0.2, 1, np.nan, np.inf]], np.float32)).save("a.tif")
+    assert decoded("a.tif")[0, :, 0].tolist() == [0, 51, 255, 0, 255]
+
+
+SAVEABLE = {"JPEG": "L RGB CMYK", "PNG": "1 L LA P RGB RGBA", "TIFF": "1 L P RGB RGBA CMYK", "BMP": "1 L P RGB"}
+SAVEABLE |= {"GIF": "L P", "WEBP": "RGB RGBA"}
+
+
+@given(
+    st.sampled_from([(kind, mode) for kind, modes in SAVEABLE.items() for mode in modes.split()]),
+    st.tuples(st.integers(1, 300), st.integers(1, 300)),
+    st.sampled_from([0, 255]) | st.integers(0, 255),
+)
+def test_any_mode_and_size_under_any_name_gives_the_same_pixels(tmp_path_factory, saved_as, size, level):
+    kind, mode = saved_as
+    level = 255 * (level > 127) if mode == "1" else level
+    path = tmp_path_factory.mktemp("modes") / "photo.jpg"
+    Image.new("L", size, level).convert(mode).save(path, kind)
+    pixels = View(16, 0.875).pixels(path)
+    assert pixels.shape == (16, 16, 3)
+    assert np.abs(pixels.astype(int) - level).max() <= 3
+
+
+@pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG", "TIFF", "MPO"])
+def test_an_animation_gives_its_first_frame(kind):
+    PICTURE.save("a", kind, save_all=True, append_images=[photo(2, PICTURE.size)])
+    assert gap("a", PICTURE) < 8
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF"])
+def test_a_truncated_file_is_refused(kind):
+    PICTURE.save("a", kind)
+    whole = Path("a").read_bytes()
+    Path("a").write_bytes(whole[: len(whole) * 2 // 3])
+    with pytest.raises(UnreadableImage):
+        decoded("a")
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [(b"", "empty"), (b"<html>404</html>", "not an image"), (b"%!PS-Adobe-3.0 EPSF-3.0\n", "not an image")],
+)
+def test_other_files_are_refused_with_the_cause(content, reason):
+    Path("a.jpg").write_bytes(content)
+    with pytest.raises(UnreadableImage, match=reason):
+        decoded("a.jpg")
+
+
+@pytest.mark.parametrize("side", [17_400, 60_000])
+def test_an_image_over_the_limit_is_refused_from_its_header(side):
+    Image.new("1", (1, 1)).save("a.png")
+    png = Path("a.png").read_bytes()
+    header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]
+    Path("a.png").write_bytes(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
+    with pytest.raises(UnreadableImage, match="300 megapixels"):
+        decoded("a.png")
+
+
+def test_a_200_megapixel_jpeg_is_decoded_small():
+    Image.new("L", (16320, 12240), 77).save("a.jpg")
+    result = read_photo("a.jpg", 256)
+    assert (result.native_size, result.image.size) == ((16320, 12240), (2040, 1530))
+    assert result.image.getpixel((5, 5)) == (77, 77, 77)
+
+
+def test_a_panorama_is_cropped_not_stretched():
+    panorama = Image.new("RGB", (60000, 2), "red")
+    panorama.paste("blue", (29990, 0, 30010, 2))
+    assert (View(224, 0.875).pixels(panorama) == [0, 0, 255]).all()

@@ -1,0 +1,167 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from sklearn.linear_model import LogisticRegression
+from support import Outcome, history_in, snapshot, weights_in, write_set
+
+from quickvit import Classifier
+from quickvit.model.vit import VisionTransformer
+from quickvit.training import probe
+from quickvit.training.source import load_pretrained
+
+pytestmark = pytest.mark.usefixtures("no_report")
+MEAN, STD = (0.4, 0.5, 0.6), (0.2, 0.3, 0.4)
+OWN_SHAPE = {"patch_size": None, "embed_dim": None, "depth": None, "num_heads": None}
+LAYOUTS = ["timm-vit", "timm-dinov2", "hf-vit", "hf-vit-classifier", "hf-dinov2"]
+
+
+def publish(layout, folder="model"):
+    """Save a small random model as its library does, and return its function from images to features."""
+    torch.manual_seed(0)
+    if layout.startswith("timm"):
+        name = "vit_small_patch14_dinov2" if "dinov2" in layout else "vit_tiny_patch16_224"
+        shape = {"img_size": 56 if "dinov2" in layout else 64, "embed_dim": 24, "depth": 2}
+        model = timm.create_model(name, pretrained_cfg_overlay={"mean": MEAN, "std": STD}, **shape)
+    else:
+        shape = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "layer_norm_eps": 1e-2}
+        if "dinov2" in layout:
+            model = transformers.Dinov2Model(transformers.Dinov2Config(image_size=56, patch_size=14, **shape))
+        else:
+            kind = transformers.ViTForImageClassification if "classifier" in layout else transformers.ViTModel
+            model = kind(transformers.ViTConfig(image_size=64, intermediate_size=60, **shape))
+    for parameter in model.eval().parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    if layout.startswith("timm"):
+        timm.models.save_for_hf(model, folder, model_args=shape, safe_serialization="both")
+        return lambda images: model.forward_features(images)[:, 0]
+    model.save_pretrained(folder)
+    Path(folder, "preprocessor_config.json").write_text(json.dumps({"image_mean": MEAN, "image_std": STD}))
+    return lambda images: model.base_model(images).last_hidden_state[:, 0]
+
+
+@pytest.mark.parametrize(
+    ("layout", "file"),
+    [*((layout, "") for layout in LAYOUTS), ("timm-vit", "model.safetensors"), ("timm-vit", "pytorch_model.bin")],
+)
+def test_each_layout_gives_its_librarys_features(layout, file):
+    reference = publish(layout)
+    start = load_pretrained(f"model/{file}")
+    model = VisionTransformer(start.architecture, 2).eval()
+    assert model.load_state_dict(start.model, strict=False) == (["head.weight", "head.bias"], [])
+    images = torch.randn(2, 3, *[start.architecture.image_size] * 2)
+    torch.testing.assert_close(model.features(images), reference(images), atol=1e-4, rtol=0)
+    assert (start.preprocessing.mean, start.preprocessing.std) == (MEAN, STD)
+
+
+def edit_config(**changes):
+    path = Path("model/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(name, value):
+    weights = {key: tensor.clone() for key, tensor in load_file("model/model.safetensors").items()} | {name: value}
+    save_file({key: tensor for key, tensor in weights.items() if tensor is not None}, "model/model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("layout", "spoil", "message"),
+    [
+        ("timm-vit", lambda: edit_config(architecture="resnet18"), "resnet18"),
+        ("timm-vit", lambda: edit_config(architecture="vit_base_patch16_clip_224"), "clip"),
+        ("timm-vit", lambda: edit_config(global_pool="avg"), "avg pooling"),
+        ("timm-vit", lambda: edit_config(model_args={"act_layer": "relu"}), "act_layer"),
+        ("timm-vit", lambda: edit_weights("reg_token", torch.zeros(1, 4, 24)), "reg_token"),
+        ("timm-vit", lambda: edit_weights("blocks.1.norm2.bias", None), "blocks.1.norm2.bias"),
+        ("timm-vit", lambda: edit_weights("norm.bias", torch.zeros(5)), "norm.bias"),
+        ("timm-vit", lambda: os.truncate("model/model.safetensors", 9000), "damaged"),
+        ("timm-vit", lambda: os.truncate("model/config.json", 20), "damaged"),
+        ("hf-vit", lambda: edit_config(model_type="swin"), "swin"),
+        ("hf-vit", lambda: edit_config(hidden_act="quick_gelu"), "quick_gelu"),
+        ("hf-vit", lambda: os.remove("model/preprocessor_config.json"), "preprocessor_config.json"),
+    ],
+)
+def test_anything_else_is_refused_by_name_before_any_output(clone, data, layout, spoil, message):
+    publish(layout)
+    spoil()
+    clone.run("train", pretrained="model", **OWN_SHAPE).fails_with(message)
+    assert not Path("weights").exists()
+
+
+class NoSuchModel(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(404)
+        self.send_header("X-Error-Code", "RepoNotFound")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+
+@pytest.mark.parametrize(("online", "message"), [(True, "has no model some/model"), (False, "Check the network")])
+def test_an_unknown_id_or_no_network(clone, data, online, message):
+    with ThreadingHTTPServer(("127.0.0.1", 0), NoSuchModel) as hub, socket.socket() as silent:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        silent.bind(("127.0.0.1", 0))
+        port = hub.server_port if online else silent.getsockname()[1]
+        env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": "hub", "HF_HUB_OFFLINE": "0"}
+        command = [sys.executable, *clone.argv("train", pretrained="some/model")]
+        done = subprocess.run(command, env=env | {"NO_PROXY": "127.0.0.1"}, capture_output=True, text=True)
+        hub.shutdown()
+    Outcome(done.returncode, done.stdout, done.stderr).fails_with(message)
+    assert not Path("weights").exists()
+
+
+@pytest.mark.parametrize("preset", ["probe", "finetune", "finetune-reference"])
+@pytest.mark.parametrize("layout", ["timm-vit", "hf-dinov2"])
+def test_every_preset_works_with_any_patch_size(clone, data, preset, layout):
+    publish(layout)
+    short = {"epochs": 1, "image_size": 224} if preset == "finetune-reference" else {}
+    clone.train(preset=preset, pretrained="model", **OWN_SHAPE, **short)
+    classifier = Classifier.load("weights/best.pth")
+    assert classifier.engine.preprocessing.mean == MEAN
+    assert preset == "finetune-reference" or classifier.predict(data / "val/dog/0.jpg").label == "dog"
+
+
+def test_probe_trains_only_the_head_and_finetune_never_ends_worse(clone, data):
+    publish("timm-vit")
+    flags = {"pretrained": "model", "image_size": 64, **OWN_SHAPE}
+    clone.train(preset="probe", output_dir="probe", **flags)
+    fitted = weights_in("probe/best.pth")
+    assert all(torch.equal(fitted[name], value) for name, value in load_pretrained("model").model.items())
+    assert [(row["epoch"], row["val_accuracy"]) for row in history_in("probe")] == [(0, 1)]
+    clone.train(preset="finetune", lr=5, **flags)
+    assert history_in("weights")[-1]["val_loss"] > history_in("weights")[0]["val_loss"]
+    torch.testing.assert_close(weights_in("weights/best.pth"), fitted)
+
+
+def test_the_linear_fit_equals_scikit_learns(monkeypatch):
+    monkeypatch.setattr(probe, "PENALTIES", (3.0,))
+    torch.manual_seed(0)
+    labels = torch.arange(90) % 3
+    features = 5 + 4 * (torch.randn(90, 6) + torch.eye(6)[labels])
+    probe.fit_head(head := torch.nn.Linear(6, 3), (features, labels), (features, labels), balance_classes=False)
+    scaled = (features - features.mean(0)) / features.std(0).mean()
+    expected = LogisticRegression(C=1 / 3, tol=1e-8).fit(scaled, labels).predict_proba(scaled)
+    assert head(features).softmax(1).detach().numpy() == pytest.approx(expected, abs=2e-3)
+
+
+def test_our_own_checkpoint_as_pretrained(clone, trained):
+    best, before = trained / "weights/best.pth", snapshot(trained)
+    clone.train(pretrained=best, data_dir=trained / "data", lr=1e-9, image_size=24, epochs=1)
+    torch.testing.assert_close(weights_in("weights/best.pth")["head.weight"], weights_in(best)["head.weight"])
+    clone.train(pretrained=best, data_dir=write_set("other", ("x", "y")))
+    assert Classifier.load("weights/best.pth").classes == ["x", "y"]
+    clone.run("train", pretrained=best, depth=5).fails_with("depth is 5", "has 2")
+    clone.run("train", pretrained="weights/gone.pth").fails_with("no file")
+    assert snapshot(trained) == before

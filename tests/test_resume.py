@@ -1,0 +1,106 @@
+import errno
+import multiprocessing
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+from support import history_in, snapshot, weights_in, write_set
+
+from quickvit.checkpoint import Checkpoint
+from quickvit.training.step import Step
+
+pytestmark = pytest.mark.usefixtures("no_report")
+RANDOM_RECIPE = {"dropout": 0.1, "drop_path": 0.1, "patch_dropout": 0.25, "epochs": 3, "batch_size": 4}
+
+
+def assert_same_run(folder, other):
+    for name in ("last.pth", "best.pth"):
+        torch.testing.assert_close(weights_in(f"{folder}/{name}"), weights_in(f"{other}/{name}"), atol=0, rtol=0)
+    for row, expected in zip(history_in(folder), history_in(other), strict=True):
+        assert row | {"images_per_second": 0} == pytest.approx(expected | {"images_per_second": 0})
+
+
+@pytest.mark.parametrize(("number", "update"), [(signal.SIGINT, 11), (signal.SIGTERM, 8), (signal.SIGTERM, 24)])
+def test_a_signal_saves_and_a_bare_resume_ends_the_same(clone, data, monkeypatch, number, update):
+    clone.train(output_dir="unbroken", **RANDOM_RECIPE)
+    calls = iter(range(1, 100))
+
+    def interrupted(step, batch, call=Step.__call__):
+        if next(calls) == update:
+            os.kill(os.getpid(), number)
+        return call(step, batch)
+
+    monkeypatch.setattr(Step, "__call__", interrupted)
+    stopped = clone.run("train", **RANDOM_RECIPE)
+    assert stopped.status == 130 and "--resume" in stopped.err
+    clone.train("--resume")
+    assert next(calls) == 25  # no update was repeated
+    assert_same_run("weights", "unbroken")
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="autograd's CUDA threads do not survive a fork")
+def test_twenty_kills_lose_nothing(clone, data):
+    """Saving after every update, a run spends most of its time inside a save."""
+    recipe = RANDOM_RECIPE | {"epochs": 16, "save_minutes": 0}
+    started = time.monotonic()
+    clone.train(output_dir="unbroken", **recipe)
+    stretch = (time.monotonic() - started) / 25
+    rng, last, kills = random.Random(0), Path("weights/last.pth"), 0
+    for _ in range(20):
+        before = last.stat().st_mtime_ns if last.exists() else None
+        run = multiprocessing.get_context("fork").Process(
+            target=clone.train, args=["--resume"] * bool(before), kwargs=recipe
+        )
+        run.start()
+        while run.is_alive() and (last.stat().st_mtime_ns if last.exists() else None) == before:
+            time.sleep(0.002)
+        time.sleep(rng.uniform(0, stretch))
+        run.kill()
+        run.join()
+        assert run.exitcode in (0, -signal.SIGKILL)
+        kills += run.exitcode != 0
+        assert all(Checkpoint.load(path).build_model() for path in Path("weights").glob("*.pth"))
+    assert kills >= 10
+    clone.train("--resume")
+    assert_same_run("weights", "unbroken")
+
+
+def test_resume_refuses_another_model_or_other_classes_by_name(clone, data):
+    clone.train()
+    before = snapshot("weights")
+    clone.run("train", "--resume", depth=3).fails_with("depth", "2", "3")
+    write_set(data, ["fox"])
+    clone.run("train", "--resume").fails_with("classes", "fox")
+    assert snapshot("weights") == before
+
+
+def test_a_finished_run_can_be_made_longer(clone, data):
+    clone.train()
+    assert "epochs changed from 2 to 4" in clone.train("--resume", epochs=4).err
+    assert [row["epoch"] for row in history_in("weights")] == [1, 2, 3, 4]
+
+
+def test_a_full_disk_leaves_the_checkpoints_whole(clone, data, monkeypatch):
+    clone.train()
+    before = snapshot("weights")
+
+    def run_out(contents, file):
+        file.write(b"PK half a checkpoint")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(torch, "save", run_out)
+    clone.run("train", "--resume", epochs=3).fails_with("No space left", "last.pth")
+    assert snapshot("weights") == before
+
+
+def test_a_second_run_into_the_same_folder_is_refused(clone, data):
+    Path("weights").mkdir()
+    with FileLock("weights/.lock"):
+        clone.launch([], "train").fails_with("another run is writing to weights")
+    assert not snapshot("weights")
