@@ -16,6 +16,7 @@ test: $(DEV)
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
+	$(PY) -m mypy benchmarks
 	$(PY) -m pytest -q
 
 gpu-check: $(DEV)

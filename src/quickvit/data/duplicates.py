@@ -17,7 +17,7 @@ ORDERINGS = 8  # random orders in which alike thumbnails tend to be neighbours
 NEIGHBOURS = 3  # compared with each photo in each order
 MAX_THUMBNAIL_GAP = 3.0  # mean difference, in grey levels
 COMPARED_SIDE = 1024
-MAX_LOCAL_GAP = 16  # in grey levels, anywhere in the picture, once JPEG noise is blurred away
+MAX_LOCAL_GAP = 12  # in grey levels, anywhere in the picture, once JPEG noise is blurred away
 MAX_RELATIVE_GAP = 0.06  # overall difference, as a share of the picture's own contrast
 
 
