@@ -38,7 +38,7 @@ max_grad_norm = 1.0  # gradients are clipped to this; None does not clip
 label_smoothing = 0.1
 dropout = 0.0  # on the embeddings, the attention weights and the MLP
 drop_path = 0.0  # chance that a photo skips a branch of the last block; earlier blocks skip less
-patch_dropout = 0.0  # share of the patches left out of each training photo, which saves as much time
+patch_dropout = 0.0  # share of each training photo's patches that the trained blocks skip, which saves time
 seed = 0
 
 # ---- Fine-tuning

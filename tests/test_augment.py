@@ -28,7 +28,7 @@ def test_a_batch_matches_torchvision_for_the_same_parameters(seed, size):
         left, top, flip = (int(rng.integers(limit)) for limit in (33 - width, 33 - height, 2))
         brightness, contrast, saturation = rng.uniform(0.6, 1.4, 3).tolist()
         draws.append([left / 32, top / 32, width / 32, height / 32, flip, brightness, contrast, saturation])
-        image = tv.resized_crop(frame.permute(2, 0, 1) / 255, top, left, height, width, [size, size], antialias=True)
+        image = tv.resized_crop(frame.permute(2, 0, 1) / 255, top, left, height, width, [size, size], antialias=False)
         image = tv.horizontal_flip(image) if flip else image
         expected.append(
             tv.adjust_saturation(tv.adjust_contrast(tv.adjust_brightness(image, brightness), contrast), saturation)

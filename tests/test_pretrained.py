@@ -147,6 +147,7 @@ def test_probe_trains_only_the_head_and_finetune_never_ends_worse(clone, data):
 
 def test_the_linear_fit_equals_scikit_learns(monkeypatch):
     monkeypatch.setattr(probe, "PENALTIES", (3.0,))
+    monkeypatch.setattr(probe, "fit_temperature", lambda *_: 1.0)
     torch.manual_seed(0)
     labels = torch.arange(90) % 3
     features = 5 + 4 * (torch.randn(90, 6) + torch.eye(6)[labels])

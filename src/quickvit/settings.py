@@ -25,7 +25,7 @@ Positive = Annotated[float, Rule("a number above 0", lambda x: 0 < x < math.inf)
 Amount = Annotated[float, Rule("a number from 0 up", lambda x: 0 <= x < math.inf)]
 Chance = Annotated[float, Rule("at least 0 and below 1", lambda x: 0 <= x < 1)]
 Share = Annotated[float, Rule("above 0 and at most 1", lambda x: 0 < x <= 1)]
-CropShare = Annotated[float, Rule("from 0.25 to 1", lambda x: 0.25 <= x <= 1)]
+CropShare = Annotated[float, Rule("from 0.5 to 1", lambda x: 0.5 <= x <= 1)]
 HeldOut = Annotated[float, Rule("above 0 and below 1", lambda x: 0 < x < 1)]
 Switch = Annotated[bool, Rule("true or false", lambda _: True)]
 Text = Annotated[str, Rule("a name or a path", bool)]
@@ -80,6 +80,9 @@ class TrainingSettings:
     linear_fit: Switch
     frozen_fraction: Chance
     layer_decay: Share
+
+    def frozen_blocks(self, depth: int) -> int:
+        return min(round(self.frozen_fraction * depth), depth - 1)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ Drawing is apart from applying: a draw is a row of eight numbers, made on the ho
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from quickvit.data.normalise import channels_first
@@ -47,11 +48,12 @@ def _box_shape(aspect: np.ndarray, box_aspect: np.ndarray | float) -> np.ndarray
 def augment(frames: Tensor, draws: Tensor, size: int, jitter: bool = True) -> Tensor:
     """uint8 [B, F, F, 3] and [B, 8] draws -> float [B, 3, size, size], from 0 to 255."""
     left, top, width, height, flip, brightness, contrast, saturation = draws.unbind(dim=1)
-    rows = _resize_matrix(top, height, frames.shape[1], size)  # [B, size, F]
-    columns = _resize_matrix(left, width, frames.shape[2], size)
-    columns = torch.where(flip[:, None, None] > 0, columns.flip(1), columns)
-    # Cropping, resizing and flipping are all linear, so two matrix products do them for the whole batch.
-    images = rows[:, None] @ channels_first(frames) @ columns[:, None].mT
+    xs = _sample_points(left, width, frames.shape[2], size)  # [B, size]
+    xs = torch.where(flip[:, None] > 0, xs.flip(1), xs)
+    ys = _sample_points(top, height, frames.shape[1], size)
+    # One bilinear look-up crops, resizes and flips. A frame is barely larger than its crops, so nothing aliases.
+    grid = torch.stack(torch.broadcast_tensors(xs[:, None, :], ys[:, :, None]), dim=-1)  # [B, size, size, 2]
+    images = F.grid_sample(channels_first(frames), grid, align_corners=False)
     if jitter:
         images = _blend(images, images.new_zeros(()), brightness)
         images = _blend(images, _grey(images).mean(dim=(2, 3), keepdim=True), contrast)
@@ -59,14 +61,12 @@ def augment(frames: Tensor, draws: Tensor, size: int, jitter: bool = True) -> Te
     return images
 
 
-def _resize_matrix(start: Tensor, length: Tensor, frame_side: int, size: int) -> Tensor:
-    """[B, size, F]: the weight of each frame pixel in each output pixel, for antialiased bilinear resizing."""
-    start, length = start[:, None, None] * frame_side, length[:, None, None] * frame_side
-    sources = torch.arange(frame_side, device=start.device) + 0.5  # pixel centres
-    targets = start + (torch.arange(size, device=start.device)[:, None] + 0.5) * (length / size)
-    weights = (1 - (sources - targets).abs() / (length / size).clamp(min=1)).clamp(min=0)
-    weights = weights * torch.minimum(sources + 0.5 - start, start + length - sources + 0.5).clamp(0, 1)  # in the crop
-    return weights / weights.sum(dim=2, keepdim=True)
+def _sample_points(start: Tensor, length: Tensor, frame_side: int, size: int) -> Tensor:
+    """[B, size]: where each output pixel's centre lies in the frame, from -1 to 1, never reading outside the crop."""
+    start, length, half_pixel = start[:, None], length[:, None], 0.5 / frame_side
+    points = start + length * (torch.arange(size, device=start.device) + 0.5) / size
+    points = points.clamp(start + half_pixel, start + length - half_pixel)
+    return 2 * points.clamp(half_pixel, 1 - half_pixel) - 1
 
 
 def _grey(images: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ class Datasets:
 
     @property
     def is_imbalanced(self) -> bool:
-        return is_imbalanced(self.train.class_counts) or is_imbalanced(self.val.class_counts)
+        return is_imbalanced(self.train.class_counts)
 
     @cached_property
     def signature(self) -> str:

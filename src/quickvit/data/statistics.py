@@ -31,5 +31,4 @@ def shared_value_range(facts: np.ndarray) -> ValueRange | None:
 
 
 def is_imbalanced(counts: np.ndarray) -> bool:
-    counts = counts[counts > 0]
     return bool(counts.max() >= IMBALANCE_RATIO * counts.min())

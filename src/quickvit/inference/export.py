@@ -1,5 +1,6 @@
 """Writes a checkpoint as one ONNX file, but only after ONNX Runtime has agreed with PyTorch on it."""
 
+import copy
 import json
 import logging
 import random
@@ -25,7 +26,7 @@ from quickvit.inference.pytorch import Scorer
 from quickvit.inference.quantise import quantise
 from quickvit.messages import UserError, notice, require
 
-OPSET = 18
+OPSET = 20  # the first with Gelu
 PHOTOS = {"fp32": 16, "fp16": 16, "int8": 256}  # int8 sets its scales on half, and is checked on the others
 MIN_INT8_PHOTOS = 16
 BATCH_SIZES = (1, 3, 8)
@@ -60,7 +61,7 @@ def export_model(checkpoint: Checkpoint, kind: str, data_dir: str | None, out: P
     pixels = torch.from_numpy(np.stack(photos) if photos else noise)
 
     notice(f"Exporting in {kind}, and checking on {origin}.")
-    scorer = Scorer(checkpoint)
+    scorer = copy.deepcopy(Scorer(checkpoint))  # quantising changes its weights
     calibration, pixels = (pixels[::2], pixels[1::2].contiguous()) if kind == "int8" else (None, pixels)
     with torch.no_grad():
         expected = torch.cat([scorer(batch) for batch in pixels.split(8)]).numpy()

@@ -1,35 +1,38 @@
 """Runs an exported model in ONNX Runtime. Nothing here imports torch."""
 
 import json
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from quickvit.data.parallel import core_count
+from quickvit.data.parallel import core_count, ordered_map
 from quickvit.data.preprocess import Preprocessing
 from quickvit.messages import UserError, require
 
 FORMAT_VERSION = 1
 METADATA_KEY = "quickvit"
 INPUT, OUTPUT = "pixels", "probabilities"
+PHOTOS_A_RUN, RUNS_A_CORE = 2, 4
 
 
 class OnnxEngine:
     def __init__(self, model: Path | bytes, device: str = "cpu") -> None:
+        name = model if isinstance(model, Path) else "the exported model"
         if isinstance(model, Path) and not model.is_file():
             raise UserError(f"there is no model at {model}. Make one with: python tools.py export")
-        runtime = require("onnxruntime", "an ONNX model")
-        providers = ["CPUExecutionProvider"]
-        if device != "cpu" and "CUDAExecutionProvider" in runtime.get_available_providers():
-            providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.partition(":")[2] or 0}))  # type: ignore[arg-type]
-        elif device not in ("auto", "cpu"):
+        self.runtime = require("onnxruntime", "an ONNX model")
+        self.model = model.read_bytes() if isinstance(model, Path) else model
+        self.on_gpu = device != "cpu" and "CUDAExecutionProvider" in self.runtime.get_available_providers()
+        if device == "mps" or not (self.on_gpu or device in ("auto", "cpu")):
             raise UserError(f"device is {device}, which this ONNX Runtime cannot use. Use cpu, or onnxruntime-gpu.")
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads = core_count()
-        options.log_severity_level = 4
-        name = model if isinstance(model, Path) else "the exported model"
+        self.providers = [("CUDAExecutionProvider", {"device_id": device.partition(":")[2] or "0"})] * self.on_gpu
+        self.providers.append(("CPUExecutionProvider", {}))
+        self.cores = core_count()
+        self.batch_size = 64 if self.on_gpu else self.cores * RUNS_A_CORE * PHOTOS_A_RUN
         try:
-            self.session = runtime.InferenceSession(model, options, providers)
+            self.session = self._open(threads=self.cores)
         except Exception as error:  # its errors share no base class
             raise UserError(f"{name} is damaged, or is not an ONNX model. Export it again.") from error
         try:
@@ -41,10 +44,27 @@ class OnnxEngine:
             self.temperature: float = metadata["temperature"]
         except (KeyError, ValueError, TypeError) as error:
             raise UserError(f"{name} is not from quickvit: it has no class names. Use tools.py export.") from error
-        self.batch_size = 4 if len(providers) == 1 else 64
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        return self.run_whole(pixels)
+        if self.on_gpu or len(pixels) < self.batch_size // 2:
+            return self.run_whole(pixels)
+        # With enough photos to go round, cores that each take their own never wait for one another.
+        parts = np.array_split(pixels, len(pixels) // PHOTOS_A_RUN)
+        return np.concatenate(list(ordered_map(partial(_run, self._one_thread_session), parts, self.cores)))
 
     def run_whole(self, pixels: np.ndarray) -> np.ndarray:
-        return self.session.run([OUTPUT], {INPUT: pixels})[0]
+        return _run(self.session, pixels)
+
+    @cached_property
+    def _one_thread_session(self) -> Any:
+        return self._open(threads=1)
+
+    def _open(self, threads: int) -> Any:
+        options = self.runtime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4  # we report failures ourselves
+        return self.runtime.InferenceSession(self.model, options, self.providers, enable_fallback=False)
+
+
+def _run(session: Any, pixels: np.ndarray) -> np.ndarray:
+    return session.run([OUTPUT], {INPUT: pixels})[0]

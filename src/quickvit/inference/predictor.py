@@ -87,7 +87,7 @@ class Classifier:
         if sum(map(len, first)) == 1:  # for one photo, starting threads would only add to the wait
             decoded: Iterable[list[_Job]] = map(self._decode, first)
         else:
-            decoded = ordered_map(self._decode, chain(first, batches), min(core_count(), 16))
+            decoded = ordered_map(self._decode, chain(first, batches), min(core_count(), 8))
         for batch in decoded:
             readable = [job.pixels for job in batch if job.pixels is not None]
             rows = iter(self.engine(np.stack(readable)) if readable else ())

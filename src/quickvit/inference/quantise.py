@@ -9,41 +9,45 @@ import torch
 from torch import Tensor, nn
 
 from quickvit.inference.pytorch import Scorer
+from quickvit.model.layers import Attention, EncoderBlock
 
 # Without VNNI, a CPU adds each pair of products in 16 bits. 2 * 255 * 64 is the most that cannot overflow there.
 MAX_WEIGHT = 64
 MAX_INPUT = 255
-MAX_NOISE = 0.02  # a layer stays in float if rounding its input adds more than this share to its output's variance
+MAX_NOISE = 0.005  # a layer stays in float if rounding its input adds more than this share to a typical token's output
 
 
 @dataclass
 class InputStatistics:
-    """What a layer's inputs look like, channel by channel."""
+    """What a layer's inputs look like, channel by channel, and how strong its output is."""
 
     low: Tensor
     high: Tensor
     total: Tensor
     products: Tensor  # [in, in]
+    signal: float = 0.0  # summed over the tokens
     count: int = 0
 
     @classmethod
     def watch(cls, layer: nn.Linear) -> "InputStatistics":
         size = layer.in_features
         statistics = cls(torch.zeros(size), torch.zeros(size), torch.zeros(size), torch.zeros(size, size))
-        layer.register_forward_pre_hook(lambda _, inputs: statistics.add(inputs[0].flatten(0, -2)))
+        layer.register_forward_hook(lambda _, inputs, out: statistics.add(inputs[0].flatten(0, -2), out.flatten(0, -2)))
         return statistics
 
-    def add(self, rows: Tensor) -> None:
+    def add(self, rows: Tensor, outputs: Tensor) -> None:
         self.low, self.high = self.low.minimum(rows.amin(dim=0)), self.high.maximum(rows.amax(dim=0))
         self.total += rows.sum(dim=0)
         self.products.addmm_(rows.T, rows)
+        # Medians, since some ViTs give a few tokens values so large that they would hide the harm to all the others.
+        self.signal += len(rows) * float((outputs - outputs[::16].median(dim=0).values).square().sum(dim=1).median())
         self.count += len(rows)
 
 
 class Int8Linear(nn.Module):
     """Exists only to be exported: its forward names ONNX Runtime's operators, and computes nothing in PyTorch."""
 
-    input_scale: Tensor
+    input_scale: Tensor | None  # None once the layer before has taken it over
     zero_point: Tensor
     weight: Tensor
     weight_scale: Tensor
@@ -65,8 +69,7 @@ class Int8Linear(nn.Module):
         rounded = round_weights(weight / weight_scale[:, None], covariance / step.outer(step))
         lost = layer.weight - rounded * weight_scale[:, None] / step
 
-        signal = ((layer.weight @ covariance) * layer.weight).sum()
-        self.noise = float(weight.square().sum() / 12 / signal.clamp(min=1e-12))
+        self.noise = float(weight.square().sum() / 12) / max(seen.signal / seen.count, 1e-12)
         self.register_buffer("input_scale", 1 / step)
         self.register_buffer("zero_point", (-low / width).round().to(torch.uint8))
         self.register_buffer("weight", rounded.T.contiguous().to(torch.int8))
@@ -75,7 +78,7 @@ class Int8Linear(nn.Module):
         self.register_buffer("one", torch.ones(()))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        inputs = (tokens * self.input_scale, self.one, self.zero_point)
+        inputs = (tokens if self.input_scale is None else tokens * self.input_scale, self.one, self.zero_point)
         levels = torch.onnx.ops.symbolic("QuantizeLinear", inputs, dtype=torch.uint8, shape=tokens.shape)
         return torch.onnx.ops.symbolic(
             "com.microsoft::MatMulIntegerToFloat",
@@ -84,6 +87,43 @@ class Int8Linear(nn.Module):
             shape=(*tokens.shape[:-1], len(self.bias)),
             version=1,
         )
+
+
+class FusedAttention(nn.Module):
+    """Attention as ONNX Runtime's own single operator, for export only."""
+
+    def __init__(self, attention: Attention) -> None:
+        super().__init__()
+        self.qkv, self.proj, self.num_heads = attention.qkv, attention.proj, attention.num_heads
+
+    def forward(self, tokens: Tensor, cls_only: bool) -> Tensor:
+        queries, keys, values = self.qkv(tokens).chunk(3, dim=-1)
+        queries = queries[:, :1] if cls_only else queries
+        mixed = torch.onnx.ops.symbolic(
+            "com.microsoft::MultiHeadAttention",
+            (queries, keys, values),
+            {"num_heads": self.num_heads},
+            dtype=tokens.dtype,
+            shape=queries.shape,
+            version=1,
+        )
+        return self.proj(mixed)
+
+
+def _fold_scales(block: EncoderBlock) -> None:
+    """Move the multiplications around the int8 layers into their neighbours' weights."""
+    for norm, first, last, branch in (
+        (block.norm1, block.attn.qkv, block.attn.proj, block.ls1),
+        (block.norm2, block.mlp.fc1, block.mlp.fc2, block.ls2),
+    ):
+        if isinstance(first, Int8Linear) and first.input_scale is not None:
+            norm.weight.mul_(first.input_scale)
+            norm.bias.mul_(first.input_scale)
+            first.input_scale = None
+        if isinstance(last, Int8Linear) and branch.gamma is not None:
+            last.weight_scale.mul_(branch.gamma)
+            last.bias.mul_(branch.gamma)
+            branch.gamma = None
 
 
 def round_weights(weight: Tensor, covariance: Tensor) -> Tensor:
@@ -110,6 +150,10 @@ def quantise(scorer: Scorer, pixels: Tensor) -> None:
     for batch in pixels.split(8):
         scorer(batch)
     for name, layer in layers.items():
-        layer._forward_pre_hooks.clear()
+        layer._forward_hooks.clear()
         if (quantised := Int8Linear(layer, statistics[name])).noise <= MAX_NOISE:
             blocks.set_submodule(name, quantised)
+    for block in blocks:
+        assert isinstance(block, EncoderBlock)
+        _fold_scales(block)
+        block.set_submodule("attn", FusedAttention(block.attn))

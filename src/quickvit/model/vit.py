@@ -17,6 +17,7 @@ class VisionTransformer(nn.Module):
         self.pos_embed = nn.Parameter(torch.zeros(1, 1 + shape.num_patches, dim))  # tells each token where it is
         self.pos_drop = nn.Dropout(dropout)
         self.select: nn.Module = nn.Identity()  # a place for a module that drops patches
+        self.select_before = 0  # the first block that gets only the patches it keeps
         self.blocks = nn.ModuleList(
             EncoderBlock(shape, dropout, drop_path * index / max(depth - 1, 1)) for index in range(depth)
         )
@@ -39,8 +40,10 @@ class VisionTransformer(nn.Module):
 
     def features(self, images: Tensor) -> Tensor:
         """[B, 3, 224, 224] -> [B, D]: all that the model has to say about each photo."""
-        tokens = self.select(self.embed(images))
-        for block in self.blocks:
+        tokens = self.embed(images)
+        for index, block in enumerate(self.blocks):
+            if index == self.select_before:
+                tokens = self.select(tokens)
             # Only the CLS token is read at the end, so the last block need not work out the others.
             tokens = block(tokens, cls_only=block is self.blocks[-1])
         return self.norm(tokens[:, 0])

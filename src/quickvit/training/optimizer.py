@@ -13,7 +13,7 @@ def make_optimizer(model: VisionTransformer, settings: TrainingSettings) -> torc
     # Chosen by the kind of layer. Going by name or by shape would decay the CLS token and the positions too.
     matrices = {module.weight for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)}
     depth = len(model.blocks)
-    frozen_blocks = int(settings.frozen_fraction * depth)
+    frozen_blocks = settings.frozen_blocks(depth)
     groups = defaultdict(list)
     for name, parameter in model.named_parameters():
         layer = _layer_of(name, depth)

@@ -27,6 +27,7 @@ def make_model(shape: Architecture, data: Datasets, settings: Settings, start: C
     torch.manual_seed(training.seed)
     model = VisionTransformer(shape, len(data.classes), training.dropout, training.drop_path)
     model.select = PatchDropout(training.patch_dropout)
+    model.select_before = training.frozen_blocks(shape.depth)  # frozen blocks cannot adapt to missing patches
     model.initialise(settings.model.position_std)
     if start:
         weights = start.at_size(shape.image_size).model
