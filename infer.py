@@ -7,7 +7,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).with_name("src")))  # so that a clone runs with no install
 
-from quickvit import Classifier, Prediction
+from quickvit import Prediction
 from quickvit.commands import infer
 from quickvit.commands.console import run_script
 
@@ -15,7 +15,7 @@ from quickvit.commands.console import run_script
 def main() -> int:
     args = infer.parse_arguments()
     photos = infer.find_photos(args.paths)
-    classifier = Classifier.load(args.weights, args.device, args.image_size)
+    classifier = infer.load_classifier(args)
 
     with ExitStack() as files:
         outputs: list[infer.Output] = [infer.print_json if args.json else partial(infer.print_text, args.top_k)]

@@ -33,8 +33,7 @@ CHANGES: dict[str, tuple[Callable[[Image.Image], Image.Image], str, int]] = {
 def matches(paths: list[str], cache_dir: Path) -> dict[str, str]:
     cache = Cache(load_settings(REPO / "config.py", flags={"cache_dir": cache_dir}).data)
     photos, _ = cache.photos("all", paths, View(32, 1.0))
-    first = find_copies(photos.paths, photos.facts["thumbnail"], photos.facts["checksum"], None, cache.workers)
-    return {photos.paths[copy]: photos.paths[original] for copy, original in enumerate(first) if copy != original}
+    return {copy: original for copy, original in find_copies([photos], cache).items() if copy != original}
 
 
 def scanned_forms(folder: Path, count: int) -> list[str]:

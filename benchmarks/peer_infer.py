@@ -51,7 +51,9 @@ class Peer:
         return self.score(Photos([path], self)[0][None])
 
     def predict_many(self, paths: list[Path], batch_size: int) -> list[list[float]]:
-        workers = os.cpu_count() or 1 if DEVICE == "cuda" else 0  # on a CPU, workers only fight the model for cores
+        workers = (
+            len(os.sched_getaffinity(0)) if DEVICE == "cuda" else 0
+        )  # on a CPU, workers only fight the model for cores
         return [
             row
             for images in DataLoader(Photos(paths, self), batch_size, num_workers=workers)

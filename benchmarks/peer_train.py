@@ -15,7 +15,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-CORES = os.cpu_count() or 1
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 Setup = tuple[nn.Module, torch.optim.Optimizer, Any, Any]  # and the train and val loaders
 
 

@@ -78,7 +78,8 @@ def main() -> None:
             **({"quickvit, compiled": [*ours, "--compile", "on"]} if ON_GPU else {}),
         }
 
-        speeds, runs = defaultdict(list), defaultdict(list)
+        speeds: dict[str, list[float]] = defaultdict(list)
+        runs = defaultdict(list)
         for _ in range(args.rounds):
             for name, command in contenders.items():
                 if name.startswith("quickvit"):

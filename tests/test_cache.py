@@ -1,5 +1,7 @@
 import errno
 import os
+import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,8 @@ import torch
 from support import photo, weights_in, write, write_set
 
 from quickvit.data import cache, parallel, preprocess
+from quickvit.messages import UserError
+from quickvit.training.interrupt import stop_requests
 
 
 @pytest.fixture
@@ -101,3 +105,15 @@ def test_streaming_trains_the_same_weights(clone, data, flags):
     assert "streaming" in clone.train(output_dir="streamed", **flags).err
     assert "read from the cache" in clone.train().err
     torch.testing.assert_close(weights_in("streamed/last.pth"), weights_in("weights/last.pth"), atol=0, rtol=0)
+
+
+def die_on_three(number):
+    if number == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return bytes(10**6)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, decoding uses threads")
+def test_a_killed_worker_is_an_error_and_not_a_hang():
+    with stop_requests(), pytest.raises(UserError, match="process died"):
+        list(parallel.ordered_map(die_on_three, range(20), workers=2, processes=True))

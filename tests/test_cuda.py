@@ -31,6 +31,7 @@ def test_cuda_graphs_train_like_eager(clone, accumulation_steps):
     flags = {"device": "cuda", "precision": "fp32", "accumulation_steps": accumulation_steps, "lr": 1e-3}
     clone.train(**flags)
     assert "Compiling failed" not in clone.train(compile="on", output_dir="compiled", **flags).err
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
     assert losses("compiled") == pytest.approx(losses("weights"), abs=5e-3)
 
 

@@ -105,6 +105,8 @@ def test_look_alikes_are_not_copies_and_cost_linear_time(load, monkeypatch):
     shutil.copy("data/val/a/4.png", "data/train/a/copy.png")
     assert [path for path, _ in load().findings.left_out] == ["data/train/a/copy.png"]
     assert 10 < len(compared) < 50
+    compared.clear()
+    assert len(load().findings.left_out) == 1 and not compared  # verdicts are remembered
 
 
 @pytest.mark.parametrize(

@@ -104,3 +104,23 @@ def test_a_second_run_into_the_same_folder_is_refused(clone, data):
     with FileLock("weights/.lock"):
         clone.launch([], "train").fails_with("another run is writing to weights")
     assert not snapshot("weights")
+
+
+def test_resume_takes_edits_to_a_copied_config(clone, data):
+    text = (clone.folder / "config.py").read_text()
+    for epochs, resume in ((1, []), (3, ["--resume"])):
+        Path("mine.py").write_text(f"{text}epochs = {epochs}\n")
+        clone.train(*resume, config="mine.py")
+    assert len(history_in("weights")) == 3
+
+
+def test_naming_the_preset_again_keeps_the_runs_flags(clone, data):
+    clone.train(preset="reference", epochs=1)
+    assert "changed" not in clone.train("--resume", preset="reference").err
+
+
+def test_resume_replaces_a_missing_best(clone, data):
+    clone.train()
+    Path("weights/best.pth").unlink()
+    assert "best.pth is gone" in clone.train("--resume").err
+    torch.testing.assert_close(weights_in("weights/best.pth"), weights_in("weights/last.pth"))

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -25,7 +26,8 @@ def choose_device(name: str) -> torch.device:
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     device = torch.device(name)
     if device.type == "cuda":
-        if device.index >= (count := torch.cuda.device_count()):
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0  # an old driver still counts its cards
+        if device.index >= count:
             raise UserError(f"device is {name}, but PyTorch sees {count} GPUs. Check nvidia-smi, or use --device cpu.")
         torch.cuda.set_device(device)
     if device.type == "mps" and not torch.backends.mps.is_available():
@@ -83,6 +85,21 @@ class Team:
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        """Only the leader does the work. All get its result, or its error."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.is_leader:
+            try:
+                outcome = [work()]
+            except UserError as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], UserError):
+            raise outcome[0]
+        return outcome[0]
 
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether some process raised it."""

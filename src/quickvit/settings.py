@@ -171,22 +171,23 @@ def load_settings(
     flags: Mapping[str, Any] | None = None,
     resumed: Mapping[str, Any] | None = None,
 ) -> Settings:
-    """Later wins: the defaults, the overrides of the run being resumed, the preset, the config file, the flags."""
+    """Later wins: the defaults, the preset, the config file, the flags. A resumed run's overrides fill the gaps."""
     defaults, presets = read_config(defaults_file)
     chosen, own_presets = read_config(config_file) if config_file else ({}, None)
-    overrides = {}
+    overrides: dict[str, Any] = {"copy": {}, "preset": {}, "chosen": {}} | dict(resumed or {})
     if own_presets is not None:
         # A whole copy of config.py stands in for it. On top of the preset, it would undo all that the preset sets.
-        overrides = {name: value for name, value in chosen.items() if value != defaults.get(name)}
-        chosen = {}
+        overrides["copy"], chosen = chosen, {}
     presets = {**(presets or {}), **(own_presets or {})}
-    if preset is not None and preset not in presets:
-        raise UserError(f"there is no preset {preset}.{suggestion(preset, presets)} Presets: {', '.join(presets)}.")
+    if preset is not None:
+        if preset not in presets:
+            raise UserError(f"there is no preset {preset}.{suggestion(preset, presets)} Presets: {', '.join(presets)}.")
+        overrides["preset"] = checked_layer(presets[preset], f"preset {preset}")
     chosen |= checked_layer(flags or {}, "a flag")
     if "grid_size" in chosen:
         chosen.setdefault("image_size", None)
-    overrides |= {**(resumed or {}), **checked_layer(presets.get(preset or "", {}), f"preset {preset}"), **chosen}
-    values = defaults | overrides
+    overrides["chosen"] = overrides["chosen"] | chosen
+    values = defaults | overrides["copy"] | overrides["preset"] | overrides["chosen"]
 
     if missing := [name for name in TYPES if name not in values]:
         raise UserError(f"{defaults_file} does not set {', '.join(missing)}. Put the line back.")

@@ -16,7 +16,7 @@ class _TimedEngine:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.seconds = engine, 0.0
         self.classes, self.preprocessing = engine.classes, engine.preprocessing
-        self.temperature, self.batch_size = engine.temperature, engine.batch_size
+        self.temperature, self.batch_size, self.place = engine.temperature, engine.batch_size, engine.place
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         started = time.perf_counter()

@@ -45,6 +45,13 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
+def load_classifier(args: argparse.Namespace) -> Classifier:
+    classifier = Classifier.load(args.weights, args.device, args.image_size)
+    if args.device == "auto":
+        notice(f"Running on {classifier.engine.place}.")
+    return classifier
+
+
 def find_photos(paths: list[str]) -> list[str]:
     photos = []
     for path in paths:

@@ -51,15 +51,14 @@ def download(args: argparse.Namespace) -> None:
 def evaluate(args: argparse.Namespace) -> None:
     from quickvit.analysis.evaluation import score_folder
     from quickvit.analysis.report import write_report
-    from quickvit.commands.infer import attention_painter
-    from quickvit.inference.predictor import Classifier
+    from quickvit.commands.infer import attention_painter, load_classifier
 
     report = args.report or Path(args.weights).with_name("evaluation.html")
     if report.suffix.lower() != ".html":
         raise UserError(f"--report is {report}. Give it a name that ends in .html.")
     if report.resolve().is_relative_to(Path(args.folder).resolve()):
         raise UserError(f"{report} is inside {args.folder}, where nothing is ever written. Move it with --report.")
-    classifier = Classifier.load(args.weights, args.device, args.image_size)
+    classifier = load_classifier(args)
     scores, speed, findings = score_folder(classifier, args.folder)
     summary = "\n".join([f"{len(scores.labels):,} photos in {args.folder}.", *findings.describe()])
     notice(summary)

@@ -49,22 +49,22 @@ def start_run(defaults_file: Path, argv: list[str] | None = None) -> Iterator[Ru
     settings = load_settings(defaults_file, args.preset, args.config, flags)
     with ExitStack() as cleanup:
         team = Team.join()
-        cleanup.callback(team.leave)
         outputs = Outputs(Path(settings.run.output_dir), team)
         cleanup.callback(outputs.close)
-        if outputs.holds_a_run:
+        if team.from_leader(lambda: outputs.holds_a_run):
             outputs.claim()  # refuse a second run now, not after its photos are decoded
         resumed = None
         if args.resume:
-            if team.is_leader and not (outputs.folder / "last.pth").exists():
+            if not outputs.has("last.pth"):
                 raise UserError(f"there is no last.pth in {outputs.folder}. Check --output-dir, or drop --resume.")
             resumed = outputs.load("last.pth")
             if not resumed.training:
                 raise UserError("this last.pth holds no training state. Start from it with --pretrained.")
-            earlier = resumed.training["overrides"] | {"output_dir": settings.run.output_dir}
-            settings = load_settings(defaults_file, args.preset, args.config, flags, earlier)
+            flags["output_dir"] = settings.run.output_dir
+            settings = load_settings(defaults_file, args.preset, args.config, flags, resumed.training["overrides"])
         runtime = Runtime.start(settings.run.device, settings.run.precision, team)
         yield Run(settings, runtime, outputs, resumed, args.check)
+        team.leave()  # not after an error: the others may be waiting in a collective, and torchrun will end them
 
 
 def report_results(trainer: Trainer) -> None:

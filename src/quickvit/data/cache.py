@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -140,16 +140,17 @@ class Cache:
                 mapped = np.asarray(np.memmap(shelf / "pixels", np.uint8, "r", shape=shape))
         return Photos([paths[index] for index in readable], facts, view, mapped, self.workers), problems
 
-    def remember(self, name: str, key: int, compute: Callable[[], np.ndarray]) -> np.ndarray:
-        """The stored result of `compute`, as long as `key` stays the same."""
+    @contextmanager
+    def verdicts(self) -> Iterator[dict[int, bool]]:
+        """Which pairs of files have been compared, and whether they were copies. What is added is kept."""
         with self._locked():
-            shelf = self._shelf(name)
+            path, verdicts = self._shelf("verdicts") / "verdicts.npy", {}
             with suppress(OSError, ValueError, EOFError):
-                return np.load(shelf / f"{key:x}.npy")
-            result = compute()
-            shutil.rmtree(shelf, ignore_errors=True)
-            self._save(shelf / f"{key:x}.npy", result)
-        return result
+                verdicts = {key: bool(verdict) for key, verdict in np.load(path).tolist()}
+            known = len(verdicts)
+            yield verdicts
+            if len(verdicts) > known:
+                self._save(path, np.array(list(verdicts.items()), np.uint64))
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

@@ -13,7 +13,6 @@ from quickvit.data.cache import Cache, Photos, digest
 from quickvit.data.duplicates import find_copies
 from quickvit.data.findings import Findings, check_readable
 from quickvit.data.folder import Sample, scan_training_folder
-from quickvit.data.image import ValueRange
 from quickvit.data.preprocess import View
 from quickvit.data.statistics import is_imbalanced, shared_value_range
 from quickvit.messages import UserError
@@ -99,7 +98,7 @@ def load_datasets(settings: DataSettings, view: View, seed: int) -> Datasets:
         check_readable(" and ".join(names), paths, reader.problems)
     findings.left_out += reader.problems.items()
 
-    originals = reader.find_originals(splits, value_range)
+    originals = find_copies([split.photos for split in splits.values()], reader.cache)
     if own_split:
         findings.remarks.append(f"There is no val folder: {settings.val_fraction:.0%} of each class is held out.")
         if originals or reader.problems:
@@ -149,20 +148,6 @@ class _Reader:
             splits[name] = PhotoFolder(self.root, self.classes, photos, labels)
             self.problems |= problems
         return splits
-
-    def find_originals(self, splits: dict[str, PhotoFolder], value_range: ValueRange | None) -> dict[str, str]:
-        """For each photo that has copies, the first photo of its group."""
-        paths = [path for split in splits.values() for path in split.photos.paths]
-
-        def column(name: str) -> np.ndarray:
-            return np.concatenate([split.photos.facts[name] for split in splits.values()])
-
-        first = self.cache.remember(
-            "copies",
-            digest(column("key").tobytes().hex(), value_range),
-            lambda: find_copies(paths, column("thumbnail"), column("checksum"), value_range, self.cache.workers),
-        )
-        return {paths[index]: paths[first[index]] for index in np.flatnonzero(np.bincount(first)[first] > 1)}
 
 
 def _without_leaks(

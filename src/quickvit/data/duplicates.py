@@ -4,14 +4,17 @@ Thumbnails only suggest pairs. Two photos count as copies once their pixels have
 """
 
 import filecmp
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 
 import numpy as np
 from PIL import Image, ImageFilter
 
+from quickvit.data.cache import Cache, Photos, digest
 from quickvit.data.image import UnreadableImage, ValueRange, read_photo
 from quickvit.data.parallel import chunks, ordered_map
+from quickvit.messages import progress_bar
 
 ORDERINGS = 8  # random orders in which alike thumbnails tend to be neighbours
 NEIGHBOURS = 3  # compared with each photo in each order
@@ -21,22 +24,41 @@ MAX_LOCAL_GAP = 12  # in grey levels, anywhere in the picture, once JPEG noise i
 MAX_RELATIVE_GAP = 0.06  # overall difference, as a share of the picture's own contrast
 
 
-def find_copies(
-    paths: list[str], thumbnails: np.ndarray, checksums: np.ndarray, value_range: ValueRange | None, workers: int
-) -> np.ndarray:
+def find_copies(photos: list[Photos], cache: Cache) -> dict[str, str]:
+    """For each photo that has copies, the first photo of its group."""
+    paths = [path for part in photos for path in part.paths]
+    keys, thumbnails, checksums = (
+        np.concatenate([part.facts[name] for part in photos]) for name in ("key", "thumbnail", "checksum")
+    )
+    compare = partial(_compare_pairs, photos[0].view.value_range)
+    with cache.verdicts() as verdicts, progress_bar("comparing look-alikes", None) as bar:
+
+        def are_copies(pairs: np.ndarray) -> list[bool]:
+            names = [digest(*sorted(pair), compare.args) for pair in keys[pairs].tolist()]
+            new = {
+                name: (paths[a], paths[b]) for name, (a, b) in zip(names, pairs, strict=True) if name not in verdicts
+            }
+            answers = ordered_map(compare, chunks(new.values(), 8), cache.workers, processes=len(new) > 64)
+            for name, answer in zip(new, chain.from_iterable(answers), strict=True):
+                verdicts[name] = answer
+                bar.update()
+            return [verdicts[name] for name in names]
+
+        first = _group(len(paths), _alike_pairs(thumbnails, checksums), are_copies)
+    return {paths[index]: paths[first[index]] for index in np.flatnonzero(np.bincount(first)[first] > 1)}
+
+
+def _group(count: int, pairs: np.ndarray, are_copies: Callable[[np.ndarray], list[bool]]) -> np.ndarray:
     """For each photo, the index of the first photo that it is a copy of, or else its own."""
-    first = np.arange(len(paths))
-    pairs = _alike_pairs(thumbnails, checksums)
-    compare = partial(_compare_pairs, value_range)
+    first = np.arange(count)
     while len(pairs):
         # Each group tries its nearest outsider, and stops looking if that is no copy. This keeps look-alikes linear.
         groups = first[pairs]  # [P, 2]
         seekers, nearest = np.unique(groups, return_index=True)
         tried = np.unique(nearest // 2)
-        jobs = chunks(((paths[a], paths[b]) for a, b in pairs[tried]), 8)
         is_copy = np.zeros(len(pairs), bool)
-        is_copy[tried] = np.concatenate(list(ordered_map(compare, jobs, workers, processes=len(tried) > 64)))
-        gave_up = np.zeros(len(paths), bool)
+        is_copy[tried] = are_copies(pairs[tried])
+        gave_up = np.zeros(count, bool)
         gave_up[seekers[~is_copy[nearest // 2]]] = True
         first = _join(first, pairs[is_copy])
         pairs = pairs[~gave_up[groups].any(axis=1) & (first[pairs[:, 0]] != first[pairs[:, 1]])]

@@ -14,6 +14,12 @@ SPLIT_NAME = re.compile(
     r"(?:[ _-]?(?:set|data|dataset|images))?",
     re.IGNORECASE,
 )
+SPLIT_WORD = re.compile(  # as in cars_train or val2017
+    r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?)|(?P<test>test(?:ing)?))(?![a-z])",
+    re.IGNORECASE,
+)
+PHOTOS_NAME = re.compile(r"(jpeg)?images?|imgs?", re.IGNORECASE)
+ANNOTATIONS_NAME = re.compile(r"(annotation|label|mask|trimap|segmentation)s?", re.IGNORECASE)
 EXPECTED_LAYOUT = """Put at least two classes of photos in folders like these:
     {root}/train/cat/1.jpg    {root}/val/cat/3.jpg
     {root}/train/dog/2.jpg    {root}/val/dog/4.jpg    (val is optional)
@@ -68,7 +74,7 @@ def _split_of(folder: Folder) -> str | None:
 
 def _unwrap(folder: Folder, classes: list[str], findings: Findings) -> Folder:
     """Step into the single folders that unzipping leaves, but not into a class."""
-    while len(folder.subfolders) == 1:
+    while len((folder := _without_annotations(folder, findings)).subfolders) == 1:
         inner = folder.subfolders[0]
         if folder.photos and (len(inner.subfolders) < 2 or looks_labelled(folder.photos)):
             break
@@ -83,11 +89,31 @@ def _unwrap(folder: Folder, classes: list[str], findings: Findings) -> Folder:
     return folder
 
 
+def _without_annotations(folder: Folder, findings: Findings) -> Folder:
+    """Published sets keep `images` beside masks or label files. Those are not two classes."""
+    kept = [inner for inner in folder.subfolders if not ANNOTATIONS_NAME.fullmatch(inner.name)]
+    if len(kept) != 1 or not PHOTOS_NAME.fullmatch(kept[0].name):
+        return folder
+    findings.left_out += [(inner.path, "it holds annotations") for inner in folder.subfolders if inner is not kept[0]]
+    return Folder(folder.path, folder.photos, kept)
+
+
+def _name_splits(folders: list[Folder]) -> list[str | None]:
+    """Names that only contain a split's word count if there are two kinds of them, and train holds labelled photos."""
+    exact = [_split_of(folder) for folder in folders]
+    words = [(match := SPLIT_WORD.search(folder.name)) and match.lastgroup for folder in folders]
+    loose = [name or word for name, word in zip(exact, words, strict=True)]
+    if "train" not in loose or len(set(loose) - {None}) < 2:
+        return exact
+    train = folders[loose.index("train")]
+    return loose if train.subfolders or looks_labelled(train.photos) else exact
+
+
 def _find_splits(top: Folder, findings: Findings) -> dict[str, Folder]:
     named: dict[str, Folder] = {}
     others = []
-    for folder in top.subfolders:
-        if not (split := _split_of(folder)):
+    for folder, split in zip(top.subfolders, _name_splits(top.subfolders), strict=True):
+        if not split:
             others.append(folder)
         elif named.setdefault(split, folder) is not folder:
             raise UserError(f"both {named[split].path} and {folder.path} look like the {split} split. Keep one.")
@@ -139,7 +165,9 @@ def _group_by_class(folder: Folder, classes: list[str], findings: Findings) -> d
         folder, subfolders = only, only.subfolders
 
     groups, unnamed = group_by_file_name(folder.photos) or ({}, [])
-    if not (any(find_class(name, classes) is not None for name in groups) or looks_labelled(folder.photos)):
+    if not (
+        any(find_class(name, classes) is not None for name in groups) if classes else looks_labelled(folder.photos)
+    ):
         return None
     name, paths = next(iter(groups.items()))
     findings.remarks.append(f"Classes in {folder.path} come from file names: {os.path.basename(paths[0])} is {name}.")

@@ -53,18 +53,19 @@ def _make_pool(workers: int, processes: bool) -> Executor:
         context = multiprocessing.get_context("fork")
         warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)  # the workers use no torch thread
         with suppress(OSError):  # no /dev/shm to hold the locks
-            return ProcessPoolExecutor(workers, context, _start_worker, (context.Lock(),))
+            return ProcessPoolExecutor(workers, context, _start_worker, (context.Lock(), os.getpid()))
     return ThreadPoolExecutor(workers)
 
 
-def _start_worker(huge_image_lock: Any) -> None:
+def _start_worker(huge_image_lock: Any, parent: int) -> None:
     image.huge_image_lock = huge_image_lock
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+    threading.Thread(target=_obey_only_the_parent, args=[parent], daemon=True).start()
 
 
-def _exit_with_parent() -> None:
-    """An orphan would hold the killed run's locks for ever."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+def _obey_only_the_parent(parent: int) -> None:
+    """Outlive a signal to the whole group, so the run can save. Never outlive the run: we hold copies of its locks."""
+    while os.getppid() == parent:
+        if (request := signal.sigtimedwait([signal.SIGTERM], 0.2)) and request.si_pid == parent:
+            break
+    os._exit(1)

@@ -13,6 +13,7 @@ PHOTO_EXTENSIONS = {
     *(".webp", ".avif", ".heic", ".heif", ".ppm", ".pgm", ".pbm", ".jp2"),
 }
 SIDECAR_EXTENSIONS = {".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".mat", ".npy", ".yaml", ".html"}  # not opened
+RAW_EXTENSIONS = {".arw", ".cr2", ".dng", ".nef", ".nrw", ".orf", ".pef", ".srw"}  # would pass for TIFF, as a preview
 SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 
 
@@ -58,7 +59,8 @@ def walk(path: str, other_files: Counter[str], ancestors: tuple[str, ...] = ()) 
                 folder.empty_subfolders.append(child)
         elif is_file or not os.path.exists(child):  # a broken link is a photo to report; a pipe would hang the read
             extension = name[name.rfind(".") :].lower() if "." in name else ""
-            if extension in PHOTO_EXTENSIONS or (extension not in SIDECAR_EXTENSIONS and _has_image_header(child)):
+            is_other = extension in SIDECAR_EXTENSIONS or extension in RAW_EXTENSIONS
+            if extension in PHOTO_EXTENSIONS or (not is_other and _has_image_header(child)):
                 folder.photos.append(child)
             else:
                 other_files[extension or "no extension"] += 1

@@ -29,6 +29,7 @@ class OnnxEngine:
             raise UserError(f"device is {device}, which this ONNX Runtime cannot use. Use cpu, or onnxruntime-gpu.")
         self.providers = [("CUDAExecutionProvider", {"device_id": device.partition(":")[2] or "0"})] * self.on_gpu
         self.providers.append(("CPUExecutionProvider", {}))
+        self.place = f"{'cuda' if self.on_gpu else 'cpu'}, in ONNX Runtime"
         self.cores = core_count()
         self.batch_size = 64 if self.on_gpu else self.cores * RUNS_A_CORE * PHOTOS_A_RUN
         try:

@@ -22,6 +22,7 @@ class Engine(Protocol):
     preprocessing: Preprocessing
     temperature: float
     batch_size: int
+    place: str  # the device, for people to read
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         """uint8 [B, S, S, 3] -> [B, classes] probabilities."""

@@ -39,6 +39,7 @@ class TorchEngine:
         self.classes, self.preprocessing = checkpoint.classes, checkpoint.preprocessing
         self.temperature = checkpoint.temperature
         self.device = choose_device(device)
+        self.place = str(self.device)
         self.batch_size = min(256, photos_per_pass(self.device, 2 * checkpoint.architecture.num_patches))
         self.scorer = Scorer(checkpoint).to(self.device)
         if self.device.type == "cuda":

@@ -31,6 +31,7 @@ from quickvit.training.scoring import run_over
 from quickvit.training.step import Step, should_compile
 
 UPDATES_BETWEEN_LOOKS = 25  # reading the loss waits for the GPU, so it is done only this often
+SLOW_VALIDATION_SECONDS = 30  # at the speed of training, so about a third of that in fact
 MAX_FAILURES_IN_A_ROW = 20  # fp16 fails a few times by design, while its scaler finds the range
 
 
@@ -86,6 +87,10 @@ class Trainer:
         notice(f"Training on {self.runtime}, {self.update_size} photos an update, {self.loaders['train'].place}.")
         if self.settings.run.tensorboard:
             self.outputs.open_tensorboard(self.progress.epoch if self.progress.history else 0)
+        if self.progress.best and not self.outputs.has("best.pth"):
+            notice("best.pth is gone, so the resumed weights take its place until an epoch beats them.")
+            self.progress.best = []
+            self._keep_if_best(self.progress.epoch - 1, self._logits("val"))
         self._save_last()
         if self.settings.training.linear_fit and not self.progress.history:
             self._fit_head_alone()
@@ -129,7 +134,9 @@ class Trainer:
                     progress.seconds = time.perf_counter() - started
                     bar.set_postfix_str(f"loss {progress.loss_sum / progress.seen:.3f}", refresh=False)
                     self._stop_unless(self.step.failures_in_a_row.item() < MAX_FAILURES_IN_A_ROW)
-                if stopping or saving:
+                # A stop request is not heard during validation, and a scheduler may not wait for a long one.
+                is_val_slow = progress.seconds * len(self.data.val) / len(train) > SLOW_VALIDATION_SECONDS
+                if stopping or saving or (progress.seen >= len(train) and any(self.team.any(is_val_slow))):
                     self._save_last()
                 if stopping:
                     raise Stopped(f"Stopped and saved in epoch {progress.epoch}. To go on, run it again with --resume.")
@@ -147,15 +154,20 @@ class Trainer:
         train_loss = F.cross_entropy(F.linear(features, weight, bias), labels).item()
         self._end_epoch(0, train_loss, 0.0, speed, F.linear(val_features, weight, bias))
 
-    def _end_epoch(self, epoch: int, train_loss: float, lr: float, speed: float, val_logits: Tensor) -> None:
+    def _keep_if_best(self, epoch: int, val_logits: Tensor) -> tuple[Scores, float]:
+        """Returns the val scores and the val loss."""
         self._stop_unless(bool(val_logits.isfinite().all()))
         val, labels = self._scores("val", val_logits), torch.from_numpy(self.data.val.labels)
         val_loss = F.cross_entropy(val_logits, labels).item()
         score = [val.balanced_accuracy if self.data.is_imbalanced else val.accuracy, -val_loss]
-        progress = self.progress
-        if is_best := score > progress.best:
-            progress.best, progress.best_epoch, self.best_val_logits = score, epoch, val_logits
+        if self.team.from_leader(lambda: score > self.progress.best):
+            self.progress.best, self.progress.best_epoch, self.best_val_logits = score, epoch, val_logits
             self.outputs.save("best.pth", replace(self._checkpoint(), temperature=fit_temperature(val_logits, labels)))
+        return val, val_loss
+
+    def _end_epoch(self, epoch: int, train_loss: float, lr: float, speed: float, val_logits: Tensor) -> None:
+        val, val_loss = self._keep_if_best(epoch, val_logits)
+        progress = self.progress
         progress.history.append(
             {
                 "epoch": epoch,
@@ -163,13 +175,14 @@ class Trainer:
                 "val_loss": val_loss,
                 "val_accuracy": val.accuracy,
                 "val_balanced_accuracy": val.balanced_accuracy,
-                "val_images": len(labels),
+                "val_images": len(val.labels),
                 "lr": lr,
                 "images_per_second": speed,
             }
         )
         self.progress = replace(progress, epoch=epoch + 1, seen=0, loss_sum=0.0, seconds=0.0)
         self._save_last()
+        is_best = progress.best_epoch == epoch
         balanced = f" (balanced {val.balanced_accuracy:.1%})" if self.data.is_imbalanced else ""
         notice(
             f"epoch {epoch}/{self.settings.training.epochs}  train loss {train_loss:.3f}  val loss {val_loss:.3f}  "

@@ -18,7 +18,7 @@ PREVIEWS = ("samples.png", "data.txt")
 
 
 class Outputs:
-    """Under torchrun, only the leader touches the folder."""
+    """Under torchrun, only the leader touches the folder: other machines may not see its disk."""
 
     def __init__(self, folder: Path, team: Team) -> None:
         self.folder, self.team = folder, team
@@ -26,7 +26,10 @@ class Outputs:
         self.tensorboard: Any = None
 
     def claim(self) -> None:
-        if self.team.is_leader and not self.lock.is_locked:
+        self.team.from_leader(self._lock)
+
+    def _lock(self) -> None:
+        if not self.lock.is_locked:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 self.lock.acquire(timeout=1)
@@ -44,13 +47,14 @@ class Outputs:
     def holds_a_run(self) -> bool:
         return any((self.folder / name).exists() for name in RESULTS)
 
+    def has(self, name: str) -> bool:
+        return self.team.from_leader((self.folder / name).exists)
+
     def load(self, name: str) -> Checkpoint:
-        """The leader's checkpoint, for all: other machines may not see its disk."""
-        return self.team.gather(Checkpoint.load(self.folder / name) if self.team.is_leader else None)[0]  # type: ignore[return-value]
+        return self.team.from_leader(lambda: Checkpoint.load(self.folder / name))
 
     def save(self, name: str, checkpoint: Checkpoint) -> None:
-        if self.team.is_leader:
-            checkpoint.save(self.folder / name)
+        self.team.from_leader(lambda: checkpoint.save(self.folder / name))
 
     def set_aside_earlier_run(self) -> None:
         if not (self.team.is_leader and self.holds_a_run):

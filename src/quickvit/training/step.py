@@ -1,5 +1,6 @@
 """One update of the weights. Nothing here reads a value back from the device, so the host never waits for it."""
 
+import gc
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TypeVar
@@ -60,11 +61,13 @@ class Step:
 
     def _prepare(self, batch: Batch) -> None:
         device, team = self.runtime.device, self.runtime.team
+        if device.type == "cuda" and (team.size > 1 or self.compiled):
+            # One process cannot retry alone, and a CUDA graph keeps what it took. So find out now what fits in all.
+            self._with_retries(lambda: self._rehearse(batch))
+            self.micro_batch = min(team.gather(self.micro_batch))
+            self.optimizer.zero_grad()
+            torch.cuda.empty_cache()
         if team.size > 1:
-            if device.type == "cuda":  # one process cannot retry alone later, so find out now what fits in all
-                self._with_retries(lambda: self.objective(*(part[: self.micro_batch] for part in batch)).backward())
-                self.micro_batch = min(team.gather(self.micro_batch))
-                self.optimizer.zero_grad()
             group = dist.new_group(backend="nccl", timeout=PATIENCE) if device.type == "cuda" else None
             self.eager = DistributedDataParallel(self.objective, process_group=group)
         self.forward = self.eager
@@ -72,6 +75,13 @@ class Step:
             notice("Compiling the training step, which can take a minute or two.")
             mode = "reduce-overhead" if device.type == "cuda" else None  # this mode replays CUDA graphs
             self.forward = torch.compile(self.eager, mode=mode, dynamic=False)
+
+    def _rehearse(self, batch: Batch) -> None:
+        """One micro-batch, beside the room that Adam's two states, summed gradients, DDP and NCCL will take."""
+        later_bytes = 4 * sum(parameter.nbytes for parameter in self.parameters) + 2**29
+        reserved = torch.empty(later_bytes, dtype=torch.uint8, device=self.runtime.device)
+        self.objective(*(part[: self.micro_batch] for part in batch)).backward()
+        del reserved
 
     def _accumulate(self, batch: Batch) -> Tensor:
         assert self.forward is not None
@@ -98,15 +108,27 @@ class Step:
         while True:
             try:
                 return work()
-            except torch.OutOfMemoryError as error:
-                if self.micro_batch == 1 or not alone:
-                    raise UserError("the GPU is out of memory. Lower batch_size or image_size.") from error
-                self.micro_batch = (self.micro_batch + 1) // 2
-                notice(f"Out of GPU memory: now running {self.micro_batch} photos at a time, and accumulating twice "
-                       "as often. The effective batch is unchanged.")  # fmt: skip
-            except torch._dynamo.exc.TorchDynamoException as error:
-                if not alone:
+            except RuntimeError as error:
+                # Also by its text: the compiler wraps torch.OutOfMemoryError, and MPS does not use it.
+                if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+                    self._halve_micro_batch(alone)
+                elif not isinstance(error, torch._dynamo.exc.TorchDynamoException):
+                    raise
+                elif alone:
+                    notice(f"Compiling failed ({first_line(error)}), so training goes on without it.")
+                    self.forward, self.compiled = self.eager, False
+                else:
                     raise UserError(f"compiling failed ({first_line(error)}). Use --compile off.") from error
-                notice(f"Compiling failed ({first_line(error)}), so training goes on without it.")
-                self.forward, self.compiled = self.eager, False
+            gc.collect()
+            if self.compiled:
+                torch.compiler.reset()  # frees the memory of graphs made for the old size
             torch.cuda.empty_cache()
+
+    def _halve_micro_batch(self, alone: bool) -> None:
+        if self.micro_batch == 1 or not alone:
+            raise UserError("the GPU is out of memory. Lower batch_size or image_size.")
+        self.micro_batch = (self.micro_batch + 1) // 2
+        notice(
+            f"Out of GPU memory: now running {self.micro_batch} photos at a time, and accumulating twice as often. "
+            "The effective batch is unchanged."
+        )
