@@ -74,18 +74,12 @@ def test_the_cache_stays_within_its_limit_and_spares_other_files(load):
 
 
 def test_a_full_disk_falls_back_to_streaming(data, load, monkeypatch):
-    append = cache._append
-
-    def fill_up(shelf, *args):
-        if size_of(shelf) > 5000:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return append(shelf, *args)
-
-    monkeypatch.setattr(cache, "_append", fill_up)
+    write_row = cache._write_row
+    monkeypatch.setattr(cache, "_write_row", lambda file, row, pixels: row < 5 and write_row(file, row, pixels))
     train = load().train
     assert train.photos.mapped is None
     assert_pixels_are_the_files(train)
-    monkeypatch.setattr(cache, "_append", append)
+    monkeypatch.setattr(cache, "_write_row", write_row)
     assert load().train.photos.mapped is not None
 
 

@@ -8,8 +8,8 @@ import hashlib
 import os
 import re
 import shutil
-import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,10 +17,10 @@ from pathlib import Path
 
 import numpy as np
 from filelock import FileLock, Timeout
-from PIL import Image
 
+from quickvit.data.facts import FACTS, describe
 from quickvit.data.image import UnreadableImage
-from quickvit.data.parallel import chunks, core_count, ordered_map
+from quickvit.data.parallel import core_count, ordered_map
 from quickvit.data.preprocess import View
 from quickvit.files import atomic_write
 from quickvit.messages import notice, progress_bar
@@ -29,20 +29,6 @@ from quickvit.settings import DataSettings
 VERSION = 1  # raise it when decoding changes, so that old shelves are not used
 SHELF_NAME = re.compile(r"shelf-[0-9a-f]{16}")
 DISK_RESERVE = 2 * 10**9  # bytes left free for checkpoints
-THUMBNAIL_SIDE = 12
-FACTS = np.dtype(
-    [
-        ("key", "u8"),  # changes when the file does
-        ("row", "i4"),  # in the pixels file, or -1
-        ("size", "i4", 2),  # native width and height; 0 until the photo is read
-        ("deep_range", "f4", 2),  # NaN for an 8-bit photo
-        ("has_floats", "?"),
-        ("moments", "f4", (3, 2)),  # for each colour, the mean of the values and of their squares
-        ("checksum", "u4"),
-        ("thumbnail", "u1", THUMBNAIL_SIDE**2),
-    ]
-)
-POWERS = (np.arange(256)[:, None] / 255) ** [1, 2]
 
 
 @dataclass(frozen=True)
@@ -73,25 +59,36 @@ def _decode_batch(view: View, paths: list[str]) -> np.ndarray:
     return np.stack([view.pixels(path) for path in paths])
 
 
-def _inspect(view: View, paths: list[str]) -> tuple[np.ndarray, bytes, dict[str, str]]:
-    """Facts for all the paths, pixels for the readable ones, and what is wrong with the others."""
-    facts = np.zeros(len(paths), FACTS)
-    pixels, problems = [], {}
+def _inspect(view: View, pixels_file: Path | None, job: tuple[int, list[str]]) -> tuple[np.ndarray, dict[str, str]]:
+    """Decode photos into the rows from `first_row` on. Returns their facts, and what is wrong with unreadable ones."""
+    first_row, paths = job
+    facts, problems = np.zeros(len(paths), FACTS), {}
     for index, path in enumerate(paths):
         try:
             photo = view.decode(path)
         except UnreadableImage as error:
             problems[path] = error.reason
             continue
-        kept = view.cut(photo.image)
-        pixels.append(kept.tobytes())
-        moments = np.array(kept.histogram()).reshape(3, 256) @ POWERS / view.side**2 if view.whole_frame else 0
-        grey = photo.image.convert("L")
-        thumbnail = grey.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR, reducing_gap=4).tobytes()
-        deep_range = photo.deep_range or np.nan
-        checksum = zlib.crc32(grey.tobytes())
-        facts[index] = (0, -1, photo.native_size, deep_range, photo.has_floats, moments, checksum, list(thumbnail))
-    return facts, b"".join(pixels), problems
+        kept, row = view.cut(photo.image), first_row + index
+        is_stored = pixels_file and _write_row(pixels_file, row, kept.tobytes())
+        facts[index] = describe(photo, kept if view.whole_frame else None, row if is_stored else -1)
+    return facts, problems
+
+
+def _write_row(pixels_file: Path, row: int, pixels: bytes) -> bool:
+    """Written, not mapped: a full disk would kill a process that writes through a mapping."""
+    try:
+        with pixels_file.open("r+b") as file:
+            file.seek(row * len(pixels))
+            file.write(pixels)
+    except OSError:
+        return False
+    return True
+
+
+def _sync(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def digest(*parts: object) -> int:
@@ -199,37 +196,32 @@ class Cache:
         problems: dict[str, str] = {}
         if not len(todo):
             return problems
-        row_bytes = 3 * view.side**2
-        size = max(1, min(2**21 // row_bytes, len(todo) // (4 * self.workers), 256))
-        jobs = chunks((paths[index] for index in todo), size)
-        results = ordered_map(partial(_inspect, view), jobs, self.workers, processes=len(todo) > 64)
-        with progress_bar("decoding", len(todo)) as bar:
-            for start, (found, pixels, unreadable) in zip(range(0, len(todo), size), results, strict=True):
-                if shelf:
-                    try:
-                        rows = np.flatnonzero(found["size"][:, 0])
-                        found["row"][rows] = _append(shelf, pixels, row_bytes, start + size >= len(todo))
-                    except OSError:
-                        shutil.rmtree(shelf, ignore_errors=True)  # the disk is full: give the space back
-                        facts["row"], shelf = -1, None
+        pixels_file, first_row = shelf and shelf / "pixels", 0
+        if pixels_file:
+            with suppress(OSError):
+                pixels_file.parent.mkdir(exist_ok=True)
+                pixels_file.touch()
+                first_row = pixels_file.stat().st_size // (3 * view.side**2)
+        size = max(1, min(len(todo) // (8 * self.workers), 64))
+        starts = range(0, len(todo), size)
+        jobs = ((first_row + start, [paths[index] for index in todo[start : start + size]]) for start in starts)
+        results = ordered_map(partial(_inspect, view, pixels_file), jobs, self.workers, processes=len(todo) > 64)
+        with progress_bar("decoding", len(todo)) as bar, ThreadPoolExecutor(1) as disk:
+            syncing = None
+            for start, (found, unreadable) in zip(starts, results, strict=True):
                 facts[todo[start : start + size]] = found
                 problems |= unreadable
                 bar.update(len(found))
+                if shelf and (found["row"] < 0).any():
+                    shutil.rmtree(shelf, ignore_errors=True)  # the disk is full: give the space back at once
+                elif pixels_file and (not syncing or syncing.done()):
+                    syncing = disk.submit(_sync, pixels_file)  # as we go, or the last one would take seconds
+        if pixels_file:
+            try:
+                _sync(pixels_file)
+            except OSError:
+                facts["row"] = -1
         return problems
-
-
-def _append(shelf: Path, pixels: bytes, row_bytes: int, sync: bool) -> np.ndarray:
-    """Add rows to the pixels file and return their numbers. Written, not mapped: a full disk would kill a mapping."""
-    shelf.mkdir(exist_ok=True)
-    with (shelf / "pixels").open("ab") as file:
-        first, torn = divmod(file.tell(), row_bytes)
-        if torn:
-            file.truncate(first * row_bytes)
-        file.write(pixels)
-        if sync:
-            file.flush()
-            os.fsync(file.fileno())
-    return first + np.arange(len(pixels) // row_bytes)
 
 
 def _look_up(shelf: Path, keys: np.ndarray, row_bytes: int) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ IMBALANCE_RATIO = 3
 
 
 def mean_and_std(facts: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Of red, green and blue, over every pixel of the cached frames."""
+    """Of red, green and blue, over a grid of pixels in every training photo."""
     mean, mean_square = facts["moments"].mean(axis=0, dtype=np.float64).T
     std = np.sqrt((mean_square - mean**2).clip(min=MIN_STD**2))
     return tuple(mean.round(6).tolist()), tuple(std.round(6).tolist())

@@ -1,0 +1,41 @@
+"""What is noted about each photo while it is decoded, so that nothing has to read it again."""
+
+import zlib
+
+import numpy as np
+from PIL import Image
+
+from quickvit.data.image import Photo
+
+THUMBNAIL_SIDE = 12
+SAMPLED_SIDE = 48  # of the grid of pixels that gives a photo's part in the mean and std
+FACTS = np.dtype(
+    [
+        ("key", "u8"),  # changes when the file does
+        ("row", "i4"),  # in the pixels file, or -1
+        ("size", "i4", 2),  # native width and height; 0 until the photo is read
+        ("deep_range", "f4", 2),  # NaN for an 8-bit photo
+        ("has_floats", "?"),
+        ("moments", "f4", (3, 2)),  # for each colour, the mean of the values and of their squares
+        ("checksum", "u4"),
+        ("thumbnail", "u1", THUMBNAIL_SIDE**2),
+    ]
+)
+POWERS = (np.arange(256)[:, None] / 255) ** [1, 2]
+
+
+def _moments(frame: Image.Image) -> np.ndarray:
+    sample = frame.resize((SAMPLED_SIDE,) * 2, Image.Resampling.NEAREST) if frame.width > SAMPLED_SIDE else frame
+    return np.fromiter(sample.histogram(), np.int64, 768).reshape(3, 256) @ POWERS / sample.width**2
+
+
+def describe(photo: Photo, frame: Image.Image | None, row: int) -> tuple[object, ...]:
+    """A record of FACTS, without its key. Only training photos have a `frame`, and need their moments."""
+    moments = _moments(frame) if frame else 0
+    grey = photo.image.convert("L")
+    across, down = (max(1, side // (4 * THUMBNAIL_SIDE)) for side in grey.size)
+    small = grey.reduce((across, down))
+    whole = (0, 0, grey.width / across, grey.height / down)  # reducing rounds the size up
+    thumbnail = np.frombuffer(small.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR, whole).tobytes(), np.uint8)
+    checksum = zlib.crc32(small.tobytes())
+    return 0, row, photo.native_size, photo.deep_range or np.nan, photo.has_floats, moments, checksum, thumbnail
