@@ -166,3 +166,14 @@ def test_our_own_checkpoint_as_pretrained(clone, trained):
     clone.run("train", pretrained=best, depth=5).fails_with("depth is 5", "has 2")
     clone.run("train", pretrained="weights/gone.pth").fails_with("no file")
     assert snapshot(trained) == before
+
+
+def test_smaller_weights_get_a_smaller_lr_that_survives_a_resume(clone, data, trained):
+    contents = torch.load(trained / "weights/best.pth")
+    torch.save(contents, "large.pth")
+    torch.save(contents | {"model": {name: value / 4 for name, value in contents["model"].items()}}, "small.pth")
+    for name in ("large", "small"):
+        said = clone.train(pretrained=f"{name}.pth", lr=None, output_dir=name).err
+    assert history_in("large")[0]["lr"] == pytest.approx(4 * history_in("small")[0]["lr"])
+    (line,) = (line for line in said.splitlines() if "suit an lr" in line)
+    assert line in clone.train("--resume", output_dir="small", epochs=3).err

@@ -68,7 +68,7 @@ class TrainingSettings:
     epochs: Whole
     batch_size: Count
     accumulation_steps: Count
-    lr: Positive
+    lr: Positive | None
     warmup_fraction: Chance
     weight_decay: Amount
     max_grad_norm: Positive | None
@@ -193,8 +193,8 @@ def load_settings(
         raise UserError(f"{defaults_file} does not set {', '.join(missing)}. Put the line back.")
     if values["pretrained"] and "model" in chosen:
         raise UserError(f"model has no effect, since {values['pretrained']} brings its own size. Leave one out.")
-    if not values["pretrained"] and (values["linear_fit"] or values["frozen_fraction"]):
-        raise UserError("linear_fit and frozen_fraction need trained weights to start from. Set pretrained.")
+    if not values["pretrained"] and (values["linear_fit"] or values["frozen_fraction"] or values["lr"] is None):
+        raise UserError("linear_fit, frozen_fraction and an lr of None all need trained weights. Set pretrained.")
     if not values["epochs"] and not values["linear_fit"]:
         raise UserError("epochs is 0, so nothing would be trained. Use 1 or more, or --preset probe.")
     sections = {

@@ -23,7 +23,7 @@ from quickvit.model.vit import VisionTransformer
 from quickvit.training.batches import epoch_batches, update_size
 from quickvit.training.interrupt import stop_requests
 from quickvit.training.objective import Objective
-from quickvit.training.optimizer import set_learning_rate
+from quickvit.training.optimizer import set_learning_rate, suitable_lr
 from quickvit.training.probe import fit_head
 from quickvit.training.run import Run
 from quickvit.training.schedule import learning_rate
@@ -37,6 +37,7 @@ MAX_FAILURES_IN_A_ROW = 20  # fp16 fails a few times by design, while its scaler
 
 @dataclass
 class Progress:
+    suitable_lr: float  # for the weights that the run began with
     epoch: int = 1  # the one under way
     seen: int = 0  # its photos so far
     loss_sum: float = 0.0  # over those photos
@@ -59,7 +60,8 @@ class Trainer:
         self.settings, self.outputs, self.runtime, self.team = run.settings, run.outputs, run.runtime, run.runtime.team
         self.loaders = {name: Loader(data.splits[name].photos, self.runtime) for name in ("train", "val")}
         saved = run.resumed.training if run.resumed else None
-        self.progress = Progress(**saved["progress"]) if saved else Progress()
+        self.progress = Progress(**saved["progress"]) if saved else Progress(suitable_lr(model))
+        self.peak_lr = self.settings.training.lr or self.progress.suitable_lr
         self.update_size = update_size(self.settings, self.team.size)
         self.updates_per_epoch = math.ceil(len(data.train) / self.update_size)
         self.total_updates = self.settings.training.epochs * self.updates_per_epoch
@@ -80,11 +82,13 @@ class Trainer:
 
     @property
     def lr(self) -> float:
-        training = self.settings.training
-        return learning_rate(self.updates_done, self.total_updates, training.lr, training.warmup_fraction)
+        warmup_fraction = self.settings.training.warmup_fraction
+        return learning_rate(self.updates_done, self.total_updates, self.peak_lr, warmup_fraction)
 
     def fit(self) -> None:
         notice(f"Training on {self.runtime}, {self.update_size} photos an update, {self.loaders['train'].place}.")
+        if self.settings.training.lr is None:
+            notice(f"These weights suit an lr of {self.peak_lr:.1e}.")
         if self.settings.run.tensorboard:
             self.outputs.open_tensorboard(self.progress.epoch if self.progress.history else 0)
         if self.progress.best and not self.outputs.has("best.pth"):
@@ -223,5 +227,5 @@ class Trainer:
             overflow = ", or fp16 overflows (try --precision fp32)" if self.runtime.precision == "fp16" else ""
             raise UserError(
                 f"the loss is no longer finite in epoch {self.progress.epoch}. Most likely lr "
-                f"{self.settings.training.lr:g} is too high{overflow}. Lower it, and start again."
+                f"{self.peak_lr:g} is too high{overflow}. Lower it, and start again."
             )

@@ -8,6 +8,8 @@ from torch import nn
 from quickvit.model.vit import VisionTransformer
 from quickvit.settings import TrainingSettings
 
+RELATIVE_STEP = 0.05
+
 
 def make_optimizer(model: VisionTransformer, settings: TrainingSettings) -> torch.optim.Optimizer:
     # Chosen by the kind of layer. Going by name or by shape would decay the CLS token and the positions too.
@@ -24,7 +26,6 @@ def make_optimizer(model: VisionTransformer, settings: TrainingSettings) -> torc
             groups[settings.layer_decay ** (depth + 1 - layer), parameter in matrices, decay].append(parameter)
     return torch.optim.AdamW(
         [{"params": params, "lr_scale": scale, "weight_decay": decay} for (scale, _, decay), params in groups.items()],
-        lr=settings.lr,
         fused=True,
     )
 
@@ -34,6 +35,15 @@ def _layer_of(name: str, depth: int) -> int:
     if name.startswith("blocks."):
         return int(name.split(".")[1]) + 1
     return 0 if name.startswith(("patch_embed", "cls_token", "pos_embed")) else depth + 1
+
+
+def suitable_lr(model: VisionTransformer) -> float:
+    """A peak lr for fine-tuning. Adam moves each weight by about lr, which is too much where weights are small or many.
+
+    DINOv2's weights are a quarter the size of AugReg's, and the lr that suits one destroys the other.
+    """
+    sizes = [layer.weight.square().mean().sqrt() for layer in model.blocks.modules() if isinstance(layer, nn.Linear)]
+    return RELATIVE_STEP * torch.stack(sizes).median().item() / model.shape.embed_dim**0.5
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
