@@ -60,12 +60,18 @@ presets = {
     "reference": dict(
         model="tiny",
         pretrained=None,
+        image_size=224,
+        position_std=1.0,
+        min_crop_area=0.7,
+        jitter=0.2,
         epochs=50,
         batch_size=64,
         lr=3e-4,
-        dropout=0.1,
-        position_std=1.0,
+        warmup_fraction=0.1,
+        weight_decay=0.05,
         max_grad_norm=None,
+        label_smoothing=0.1,
+        dropout=0.1,
     ),
     # A frozen backbone and a head fitted in seconds: the choice for a laptop.
     "probe": dict(
@@ -93,11 +99,15 @@ presets = {
     # The classic fine-tuning recipe, kept as a baseline.
     "finetune-reference": dict(
         pretrained="google/vit-base-patch16-224-in21k",
+        image_size=224,
         epochs=30,
         batch_size=32,
         accumulation_steps=4,
         lr=3e-5,
         warmup_fraction=0.0,
+        weight_decay=0.05,
+        max_grad_norm=1.0,
+        label_smoothing=0.1,
         min_crop_area=0.08,
         jitter=0.0,
     ),

@@ -3,6 +3,7 @@
 import argparse
 import json
 import multiprocessing
+import os
 import shutil
 import tempfile
 import time
@@ -73,6 +74,7 @@ def scaling(scratch: Path, small: int) -> None:
     rows = []
     for count in (small, 10 * small):
         data = make_photos(scratch / str(count), {"train": count * 9 // 10, "val": count // 10}, (48, 48))
+        os.sync()  # or the run would share the disk with the writing of its own photos
         flags = ["--data-dir", data, "--cache-dir", scratch / "cache", "--output-dir", scratch / "out"]
         flags += ["--image-size", 32]
         first, second = (json.loads(run_python("-c", UNTIL_FIRST_STEP, REPO / "train.py", *flags).output) for _ in "12")

@@ -39,6 +39,13 @@ def test_photos_come_out_upright(kind, orientation):
     assert read_photo("photo", 64).native_size == upright.size
 
 
+def test_an_opened_jpeg_equals_its_path_and_stays_usable():
+    photo(3, (800, 600)).save("a.jpg")
+    with Image.open("a.jpg") as image:
+        np.testing.assert_array_equal(decoded(image), decoded("a.jpg"))
+        np.testing.assert_array_equal(image, Image.open("a.jpg"))
+
+
 def test_broken_exif_is_ignored():
     PICTURE.save("a.jpg", exif=b"Exif\0\0II*\0\xff\xff\xff\x7fnonsense")
     assert gap("a.jpg", PICTURE) < 4

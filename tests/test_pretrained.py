@@ -126,7 +126,7 @@ def test_an_unknown_id_or_no_network(clone, data, online, message):
 @pytest.mark.parametrize("layout", ["timm-vit", "hf-dinov2"])
 def test_every_preset_works_with_any_patch_size(clone, data, preset, layout):
     publish(layout)
-    short = {"epochs": 1, "image_size": 224} if preset == "finetune-reference" else {}
+    short = {"epochs": 1} if preset == "finetune-reference" else {}
     clone.train(preset=preset, pretrained="model", **OWN_SHAPE, **short)
     classifier = Classifier.load("weights/best.pth")
     assert classifier.engine.preprocessing.mean == MEAN

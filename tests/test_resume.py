@@ -115,7 +115,7 @@ def test_resume_takes_edits_to_a_copied_config(clone, data):
 
 
 def test_naming_the_preset_again_keeps_the_runs_flags(clone, data):
-    clone.train(preset="reference", epochs=1)
+    clone.train(preset="reference", epochs=1, image_size=16)
     assert "changed" not in clone.train("--resume", preset="reference").err
 
 

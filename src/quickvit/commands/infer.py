@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import gc
 import io
 import json
 import os
@@ -46,7 +47,12 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def load_classifier(args: argparse.Namespace) -> Classifier:
-    classifier = Classifier.load(args.weights, args.device, args.image_size)
+    gc.disable()  # importing torch makes many objects that all stay; collecting among them only takes time
+    try:
+        classifier = Classifier.load(args.weights, args.device, args.image_size)
+    finally:
+        gc.freeze()
+        gc.enable()
     if args.device == "auto":
         notice(f"Running on {classifier.engine.place}.")
     return classifier

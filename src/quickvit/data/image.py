@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
+from PIL.JpegImagePlugin import JpegImageFile
 
 from quickvit.messages import UserError, first_line, require
 
@@ -54,9 +55,13 @@ class Photo(NamedTuple):
 def read_photo(source: Source, min_side: int, value_range: ValueRange | None = None) -> Photo:
     """Decode a photo. A large one may come back smaller, but not under `min_side` pixels a side."""
     try:
-        if isinstance(source, Image.Image):
+        if not isinstance(source, Image.Image):
+            opened = open_image(source)
+        elif isinstance(source, JpegImageFile) and source.fp and source.tile and not source.tell():
+            opened = Image.open(source.fp)  # still undecoded, so read it just as its path would be
+        else:
             return _decode(source, source.size, min_side, value_range)
-        with open_image(source) as image:
+        with opened as image:
             native_size = image.size
             image.draft(None, (min_side, min_side))  # JPEG can decode at down to 1/8 size, for far less work
             return _decode(image, native_size, min_side, value_range)

@@ -1,5 +1,6 @@
 """Decoding on all cores, in order, with a bounded amount of work in flight."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -58,6 +59,7 @@ def _make_pool(workers: int, processes: bool) -> Executor:
 
 
 def _start_worker(huge_image_lock: Any, parent: int) -> None:
+    gc.freeze()  # collecting would walk, and so copy, all of the parent's objects
     image.huge_image_lock = huge_image_lock
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
     threading.Thread(target=_obey_only_the_parent, args=[parent], daemon=True).start()
