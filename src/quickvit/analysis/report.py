@@ -49,7 +49,7 @@ def write_report(
         shown=shown,
         classes=shown.classes,
         temperature=temperature,
-        curves=_data_url("svg+xml", charts.training_curves(history)) if history else None,
+        curves=_data_url("svg+xml", charts.training_curves(history)) if len(history) > 1 else None,
         calibration=_data_url("svg+xml", charts.calibration_chart(shown)),
         by_class=sorted(
             zip(shown.classes, shown.support, shown.precision, shown.recall, strict=True),
