@@ -84,6 +84,8 @@ def test_each_photo_gets_its_own_attention_picture(clone, best):
     clone.run("infer", "photos", "--rollout", weights=best, attention="all")
     pictures = [Image.open(path) for folder in ("last", "all") for path in Path(folder).iterdir()]
     assert len({picture.tobytes() for picture in pictures}) == 4
+    clone.run("infer", "photos", weights=best, attention="photos/a")
+    assert len(clone.run("infer", "photos", "--json", weights=best).records) == 2  # they are not taken for photos
 
 
 class Trap:

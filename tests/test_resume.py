@@ -84,6 +84,10 @@ def test_a_finished_run_can_be_made_longer(clone, data):
     clone.train()
     assert "epochs changed from 2 to 4" in clone.train("--resume", epochs=4).err
     assert [row["epoch"] for row in history_in("weights")] == [1, 2, 3, 4]
+    assert "has finished" in clone.train("--resume").err
+    clone.run("train", "--resume", epochs=3).fails_with("4 are already done")
+    data.rename("moved")
+    clone.run("train", "--resume").fails_with(f"used --data-dir {data}")
 
 
 def test_a_full_disk_leaves_the_checkpoints_whole(clone, data, monkeypatch):

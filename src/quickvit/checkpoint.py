@@ -97,6 +97,8 @@ def is_checkpoint(contents: Any) -> bool:
 
 def read_tensors(path: Path) -> Any:
     """What torch.save wrote, after checking the checksums that torch.load ignores."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name the file, such as {path / 'best.pth'}.")
     if not path.is_file():
         raise UserError(f"there is no checkpoint at {path}. Train one first, or name another with --weights.")
     with path.open("rb") as file:

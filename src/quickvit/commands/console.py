@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from quickvit.messages import Stopped, UserError, first_line, printable, suggestion
+from quickvit.messages import Stopped, UserError, first_line, notice, printable, suggestion
 
 DEFAULT_WEIGHTS = "weights/best.pth"
 
@@ -23,7 +23,10 @@ class Parser(argparse.ArgumentParser):
         parsed, unknown = super().parse_known_args(args, namespace)
         if unknown:
             name = unknown[0].partition("=")[0]
-            raise UserError(f"{name} is not an option.{suggestion(name, self._option_string_actions)} See --help.")
+            options = self._option_string_actions
+            is_data = "--data-dir" in options and os.path.isdir(name)
+            hint = f" Did you mean --data-dir {name}?" if is_data else suggestion(name, options)
+            raise UserError(f"{name} is not an option.{hint} See --help.")
         return parsed, unknown
 
     def add_model_options(self) -> None:
@@ -38,7 +41,8 @@ def run_script(main: Callable[[], int | None]) -> NoReturn:
         status = main() or 0
         sys.stdout.flush()
     except Stopped as stop:
-        status = _say(str(stop), 130)
+        notice(str(stop))
+        status = 130
     except KeyboardInterrupt:
         status = _say("Interrupted.", 130)
     except UserError as error:

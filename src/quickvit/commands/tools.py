@@ -90,6 +90,6 @@ def _training_folder(weights: Path, classes: list[str]) -> str | None:
 
     with suppress(UserError):
         last = Checkpoint.load(weights.with_name("last.pth"))
-        if last.training and last.classes == classes and Path(last.training["settings"]["data_dir"]).is_dir():
-            return last.training["settings"]["data_dir"]
+        if last.training and last.classes == classes and Path(last.training["data_dir"]).is_dir():
+            return last.training["data_dir"]
     return None

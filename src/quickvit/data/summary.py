@@ -7,6 +7,7 @@ from quickvit.data.findings import SHOWN_FILES
 from quickvit.messages import printable
 
 SHOWN_CLASSES = 12
+FEW_VAL_PHOTOS = 30
 
 
 def summarise(data: Datasets, complete: bool = False) -> str:
@@ -32,6 +33,10 @@ def summarise(data: Datasets, complete: bool = False) -> str:
         lines.append(
             f"The classes are imbalanced: {data.classes[counts.argmax()]} has {counts.max() / counts.sum():.0%} of the "
             "training photos. Balanced accuracy picks best.pth; --rebalance draws every class equally often."
+        )
+    if len(data.val) < FEW_VAL_PHOTOS:
+        lines.append(
+            f"With {len(data.val)} val photos, accuracy is only a rough guess. Add some, or raise val_fraction."
         )
     if unscored := [name for name, count in zip(data.classes, data.val.class_counts, strict=True) if not count]:
         lines.append(f"Classes with no val photo ({len(unscored)}): {', '.join(unscored[:SHOWN_FILES])}.")

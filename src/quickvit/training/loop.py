@@ -1,6 +1,8 @@
 """The training loop: updates, validation, and the checkpoints that let a run continue."""
 
 import math
+import os
+import shlex
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
@@ -143,7 +145,8 @@ class Trainer:
                 if stopping or saving or (progress.seen >= len(train) and any(self.team.any(is_val_slow))):
                     self._save_last()
                 if stopping:
-                    raise Stopped(f"Stopped and saved in epoch {progress.epoch}. To go on, run it again with --resume.")
+                    options = f"--resume --output-dir {shlex.quote(self.settings.run.output_dir)}"
+                    raise Stopped(f"Stopped and saved in epoch {progress.epoch}. To go on, run it with {options}")
 
     def _fit_head_alone(self) -> None:
         """Epoch 0. It competes for best.pth like any other, so fine-tuning can never end worse on val."""
@@ -217,6 +220,8 @@ class Trainer:
             "settings": self.settings.flat(),
             "overrides": self.settings.overrides,
             "data": self.data.signature,
+            "data_dir": os.path.abspath(self.settings.data.data_dir),
+            "processes": self.team.size,
         }
         self.outputs.save("last.pth", replace(self._checkpoint(), training=training))
         self.outputs.write_history(self.progress.history)

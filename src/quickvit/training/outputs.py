@@ -14,7 +14,7 @@ from quickvit.runtime import Team
 
 # last.pth moves first, so that a crash in between cannot leave it to be resumed without its best.pth.
 RESULTS = ("last.pth", "best.pth", "metrics.jsonl", "results.json", "report.html", "tensorboard")
-PREVIEWS = ("samples.png", "data.txt")
+COMPANIONS = ("samples.png", "data.txt", "evaluation.html")  # move with a run, but do not make one
 
 
 class Outputs:
@@ -59,7 +59,7 @@ class Outputs:
     def set_aside_earlier_run(self) -> None:
         if not (self.team.is_leader and self.holds_a_run):
             return
-        files = [path for name in (*RESULTS, *PREVIEWS) if (path := self.folder / name).exists()]
+        files = [path for name in (*RESULTS, *COMPANIONS) if (path := self.folder / name).exists()]
         stamp = f"{datetime.fromtimestamp(files[0].stat().st_mtime):%Y-%m-%d_%H-%M-%S}"
         archive, copies = self.folder / stamp, 1
         while archive.exists():
@@ -69,6 +69,8 @@ class Outputs:
         for file in files:
             file.rename(archive / file.name)
         notice(f"The earlier run is now in {archive}.")
+        for exported in sorted(self.folder.glob("*.onnx")):  # a program may be serving it, so it stays
+            notice(f"{exported} still holds an earlier model. Export again after this run.")
 
     def open_tensorboard(self, next_epoch: int) -> None:
         if self.team.is_leader:

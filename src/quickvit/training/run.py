@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from quickvit.checkpoint import Checkpoint
 from quickvit.data.cache import cache_folder
@@ -39,14 +40,22 @@ class Run:
         if settings.run.tensorboard:
             require("tensorboard", "the tensorboard setting")
         if self.resumed and self.resumed.training:
-            for name, value in settings.flat().items():
-                if (before := self.resumed.training["settings"].get(name, value)) == value:
-                    continue
-                if name in FIXED_FOR_A_RUN:
-                    raise UserError(
-                        f"cannot resume: {name} was {before}, and is now {value}. Set it back, or drop --resume."
-                    )
-                notice(f"Resuming with {name} changed from {before} to {value}.")
+            self._check_changes(self.resumed.training)
+
+    def _check_changes(self, saved: dict[str, Any]) -> None:
+        now = self.settings.flat() | {"processes": self.runtime.team.size}
+        if now["epochs"] < (done := saved["progress"]["epoch"] - 1):
+            raise UserError(f"cannot resume: epochs is {now['epochs']}, but {done} are already done. Raise it.")
+        if not Path(now["data_dir"]).exists():
+            raise UserError(f"there is no {now['data_dir']} here. This run used --data-dir {saved['data_dir']}.")
+        for name, before in (saved["settings"] | {"processes": saved["processes"]}).items():
+            if name == "output_dir" or now.get(name, before) == before:
+                continue
+            if name in FIXED_FOR_A_RUN:
+                raise UserError(f"cannot resume: {name} has changed from {before} to {now[name]}. Set it back.")
+            notice(f"Resuming with {name} changed from {before} to {now[name]}.")
+        if done == now["epochs"] and saved["progress"]["history"]:
+            notice("This run has finished its epochs. Raise --epochs to train further.")
 
     def load_data(self, image_size: int) -> Datasets:
         value_range = self.resumed.preprocessing.value_range if self.resumed else None
