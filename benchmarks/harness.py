@@ -68,7 +68,7 @@ def run_python(*args: object, env: dict[str, str] | None = None, watch_memory: b
                 family = [member.memory_full_info() for member in (parent, *parent.children(recursive=True))]
                 peak = max(peak, sum(getattr(memory, "pss", memory.rss) for memory in family))
             with suppress(subprocess.TimeoutExpired):
-                process.wait(1)
+                process.wait(min(1.0, 0.02 + (time.time() - started) / 30))  # often at first, so short runs are seen
         status, seconds = process.wait(), time.time() - started
         out.seek(0)
         err.seek(0)

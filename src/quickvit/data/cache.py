@@ -28,6 +28,7 @@ from quickvit.settings import DataSettings
 
 VERSION = 1  # raise it when decoding changes, so that old shelves are not used
 SHELF_NAME = re.compile(r"shelf-[0-9a-f]{16}")
+SYNC_BYTES = 2**26
 DISK_RESERVE = 2 * 10**9  # bytes left free for checkpoints
 
 
@@ -207,15 +208,16 @@ class Cache:
         jobs = ((first_row + start, [paths[index] for index in todo[start : start + size]]) for start in starts)
         results = ordered_map(partial(_inspect, view, pixels_file), jobs, self.workers, processes=len(todo) > 64)
         with progress_bar("decoding", len(todo)) as bar, ThreadPoolExecutor(1) as disk:
-            syncing = None
+            synced = 0
             for start, (found, unreadable) in zip(starts, results, strict=True):
                 facts[todo[start : start + size]] = found
                 problems |= unreadable
                 bar.update(len(found))
                 if shelf and (found["row"] < 0).any():
                     shutil.rmtree(shelf, ignore_errors=True)  # the disk is full: give the space back at once
-                elif pixels_file and (not syncing or syncing.done()):
-                    syncing = disk.submit(_sync, pixels_file)  # as we go, or the last one would take seconds
+                elif pixels_file and (start - synced) * 3 * view.side**2 > SYNC_BYTES:
+                    disk.submit(_sync, pixels_file)  # as we go, or the last one would take seconds
+                    synced = start
         if pixels_file:
             try:
                 _sync(pixels_file)
