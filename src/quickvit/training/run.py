@@ -46,7 +46,7 @@ class Run:
         now = self.settings.flat() | {"processes": self.runtime.team.size}
         if now["epochs"] < (done := saved["progress"]["epoch"] - 1):
             raise UserError(f"cannot resume: epochs is {now['epochs']}, but {done} are already done. Raise it.")
-        if not Path(now["data_dir"]).exists():
+        if not Path(self.settings.data.data_dir).exists():
             raise UserError(f"there is no {now['data_dir']} here. This run used --data-dir {saved['data_dir']}.")
         for name, before in (saved["settings"] | {"processes": saved["processes"]}).items():
             if name == "output_dir" or now.get(name, before) == before:
