@@ -58,7 +58,8 @@ def test_twenty_kills_lose_nothing(clone, data):
             target=clone.train, args=["--resume"] * bool(before), kwargs=recipe
         )
         run.start()
-        while run.is_alive() and (last.stat().st_mtime_ns if last.exists() else None) == before:
+        deadline = time.monotonic() + 5  # a fork of this threaded process can stall, and is then killed like any other
+        while time.monotonic() < deadline and (last.stat().st_mtime_ns if last.exists() else None) == before:
             time.sleep(0.002)
         time.sleep(rng.uniform(0, stretch))
         run.kill()
