@@ -43,8 +43,6 @@ def test_a_signal_saves_and_a_bare_resume_ends_the_same(clone, data, monkeypatch
     assert_same_run("weights", "unbroken")
 
 
-@pytest.mark.filterwarnings("ignore:.*use of fork")
-@pytest.mark.skipif(torch.cuda.is_available(), reason="autograd's CUDA threads do not survive a fork")
 def test_twenty_kills_lose_nothing(clone, data):
     """Saving after every update, a run spends most of its time inside a save."""
     recipe = RANDOM_RECIPE | {"epochs": 16, "save_minutes": 0}
@@ -52,13 +50,13 @@ def test_twenty_kills_lose_nothing(clone, data):
     clone.train(output_dir="unbroken", **recipe)
     stretch = (time.monotonic() - started) / 25
     rng, last, kills = random.Random(0), Path("weights/last.pth"), 0
+    context = multiprocessing.get_context("forkserver")  # a plain fork of this threaded process can deadlock
+    context.set_forkserver_preload(["torch", "torch._dynamo", "torchvision", "hypothesis", "pytest"])
     for _ in range(20):
         before = last.stat().st_mtime_ns if last.exists() else None
-        run = multiprocessing.get_context("fork").Process(
-            target=clone.train, args=["--resume"] * bool(before), kwargs=recipe
-        )
+        run = context.Process(target=clone.train, args=["--resume"] * bool(before), kwargs=recipe)
         run.start()
-        deadline = time.monotonic() + 5  # a fork of this threaded process can stall, and is then killed like any other
+        deadline = time.monotonic() + 60
         while time.monotonic() < deadline and (last.stat().st_mtime_ns if last.exists() else None) == before:
             time.sleep(0.002)
         time.sleep(rng.uniform(0, stretch))
