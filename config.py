@@ -21,11 +21,23 @@ depth = None  # None takes it from the model: 12
 num_heads = None  # None takes it from the model: 3, 6, 12
 position_std = 0.02  # size of the position embeddings at the start
 
+# ---- Fewer patches (docs/cheaper.md)
+router = None  # gumbel or ste learn which patches to keep; random is their control
+keep_ratio = 0.5  # share of the patches that a router keeps
+mae_weight = 0.0  # of a loss for redrawing the patches that the router dropped; 1.0 is usual, and it falls to a tenth
+router_epochs = 0  # first teach the router alone, for this long, to pick what the teacher attends to; 5 is usual
+router_lr = 1e-3  # for those epochs
+teacher = None  # given like pretrained; None is pretrained itself
+merge_tokens = 0  # each block merges this many tokens into their closest matches; 13 suits 196 patches
+prune_keep = 1.0  # three blocks each keep this share of the tokens, those that CLS attends to most; 0.7 is usual
+
 # ---- What the model sees
 min_crop_area = 0.7  # training crops cover between this share of the photo and all of it
 flip = True  # mirror half of the training photos; turn it off if left and right matter
 jitter = 0.2  # brightness, contrast and saturation each vary by up to this share
 crop_fraction = 0.875  # validation and inference see this much of the shorter side, centred
+grayscale = False  # take the colour out, in inference too
+drop_rows_from = None  # make images this large, then drop rows and columns down to image_size; None resizes smoothly
 
 # ---- Training
 epochs = 50
@@ -109,6 +121,18 @@ presets = {
         max_grad_norm=1.0,
         label_smoothing=0.1,
         min_crop_area=0.08,
+        jitter=0.0,
+    ),
+    # Short, and trains every block, so that `tools.py sweep` can compare many variants on a CPU.
+    "sweep": dict(
+        pretrained="timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+        image_size=None,
+        grid_size=14,
+        val_fraction=0.2,
+        linear_fit=True,
+        epochs=3,
+        batch_size=16,
+        lr=1e-4,
         jitter=0.0,
     ),
     # What `make demo` trains: a very small ViT on drawn faces, in folders of its own.

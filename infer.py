@@ -20,7 +20,9 @@ def main() -> int:
     with ExitStack() as files:
         outputs: list[infer.Output] = [infer.print_json if args.json else partial(infer.print_text, args.top_k)]
         if args.attention:
-            outputs.append(infer.attention_output(classifier, args.attention, args.rollout))
+            outputs.append(infer.picture_output(classifier, "attention", args.attention, args.rollout))
+        if args.patches:
+            outputs.append(infer.picture_output(classifier, "patches", args.patches))
         if args.csv:
             outputs.append(files.enter_context(infer.csv_output(args.csv, min(args.top_k, len(classifier.classes)))))
 

@@ -1,4 +1,4 @@
-"""download, evaluate and export; see --help."""
+"""download, evaluate, export, sweep and accelerate; see --help."""
 
 import sys
 from pathlib import Path
@@ -10,7 +10,7 @@ from quickvit.commands.tools import make_parser
 
 
 def main() -> None:
-    args = make_parser().parse_args()
+    args = make_parser(Path(__file__).parent).parse_args()
     args.run(args)
 
 

@@ -25,14 +25,14 @@ def main(argv: list[str] | None = None) -> None:
 
         # 3. Photos: found, checked, decoded once and cached. The folders give the classes.
         data = run.load_data(shape.image_size)
-        preprocessing = choose_preprocessing(data, start)
+        preprocessing = choose_preprocessing(shape, data, settings, start)
 
         # 4. The model (src/quickvit/model/vit.py) and AdamW.
         model = make_model(shape, data, settings, start).to(run.runtime.device)
         optimizer = make_optimizer(model, settings.training)
 
         # 5. Only now is anything written: samples.png, to look at before you spend hours.
-        run.begin(data)
+        run.begin(data, preprocessing)
         if run.check_only:
             return
 

@@ -106,3 +106,8 @@ def trained(clone, tmp_path_factory):
     write_set(folder / "data", ("bird", "cat", "dog"), train=24, val=9, test=4)
     clone.train(data_dir=folder / "data", output_dir=folder / "weights", epochs=3)
     return folder
+
+
+@pytest.fixture
+def quick_timing(monkeypatch):
+    monkeypatch.setattr("quickvit.analysis.speed.TURN_SECONDS", 0)

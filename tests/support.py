@@ -15,6 +15,8 @@ PINNED = {
     **{"data_dir": "data", "val_fraction": 0.2, "rebalance": False, "cache_dir": None, "cache_gb": 1.0},
     **{"model": "tiny", "pretrained": None, "image_size": 16, "grid_size": 4, "patch_size": 4, "embed_dim": 16},
     **{"depth": 2, "num_heads": 2, "position_std": 0.02},
+    **{"router": None, "keep_ratio": 0.5, "mae_weight": 0.0, "router_epochs": 0, "router_lr": 1e-3, "teacher": None},
+    **{"merge_tokens": 0, "prune_keep": 1.0, "grayscale": False, "drop_rows_from": None},
     **{"min_crop_area": 0.7, "flip": True, "jitter": 0.2, "crop_fraction": 0.875},
     **{"epochs": 2, "batch_size": 8, "accumulation_steps": 1, "lr": 3e-3, "warmup_fraction": 0.1},
     **{"weight_decay": 0.05, "max_grad_norm": 1.0, "label_smoothing": 0.1, "dropout": 0.0, "drop_path": 0.0},

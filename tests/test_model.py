@@ -9,7 +9,7 @@ from quickvit.model.architecture import SIZES, Architecture
 from quickvit.model.layers import Attention, BranchScale
 from quickvit.model.position import resample_positions
 from quickvit.model.vit import VisionTransformer
-from quickvit.tokens.dropout import PatchDropout, keep_patches
+from quickvit.tokens.dropout import PatchDropout
 
 
 def twins(layer_scale=False):
@@ -75,10 +75,10 @@ def test_resampled_positions_equal_timms(grid):
 
 def test_regularisers_act_only_in_training():
     model = VisionTransformer(Architecture(16, 4, 16, 2, 2), 2, dropout=0.3, drop_path=0.3)
-    model.select = PatchDropout(0.5)
+    model.patch_drop = PatchDropout(0.5)
     images = torch.randn(4, 3, 16, 16)
     assert not torch.equal(model(images), model(images))
-    assert model.select(model.embed(images)).shape == (4, 9, 16)
+    assert model.patch_drop(model.embed(images)).shape == (4, 9, 16)
     assert torch.equal(model.eval()(images), model(images))
 
 
@@ -86,10 +86,3 @@ def test_drop_path_drops_whole_photos():
     torch.manual_seed(0)
     scaled = BranchScale(4, layer_scale=False, drop_path=0.5)(torch.ones(40, 3, 4))
     assert {tuple(photo.unique().tolist()) for photo in scaled} == {(0.0,), (2.0,)}
-
-
-def test_keeping_patches_survives_ties_and_keeps_cls():
-    tokens = torch.randn(2, 9, 4)
-    kept = keep_patches(tokens, torch.zeros(2, 8), 3)
-    assert kept.shape == (2, 4, 4)
-    assert torch.equal(kept[:, 0], tokens[:, 0])

@@ -13,9 +13,10 @@ from torch.overrides import TorchFunctionMode
 from quickvit.data.preprocess import Preprocessing
 from quickvit.files import atomic_write
 from quickvit.messages import UserError, first_line
-from quickvit.model.architecture import Architecture
+from quickvit.model.architecture import ALL_PATCHES, Architecture
 from quickvit.model.position import resample_positions
 from quickvit.model.vit import VisionTransformer
+from quickvit.settings import checked
 
 FORMAT_VERSION = 1
 
@@ -40,16 +41,30 @@ class Checkpoint:
 
     def at_size(self, image_size: int) -> "Checkpoint":
         architecture = replace(self.architecture, image_size=image_size)
+        shrink_from = self.preprocessing.shrink_from and max(self.preprocessing.shrink_from, image_size)
         return replace(
             self,
             architecture=architecture,
-            preprocessing=replace(self.preprocessing, image_size=image_size),
+            preprocessing=replace(self.preprocessing, image_size=image_size, shrink_from=shrink_from),
             model=self.model | {"pos_embed": resample_positions(self.model["pos_embed"], architecture.grid_size)},
         )
 
+    def changed(self, image_size: int | None = None, **thinning: Any) -> "Checkpoint":
+        """With the settings that need no training: image_size, merge_tokens and prune_keep. None changes nothing."""
+        thinning = {name: checked(name, value) for name, value in thinning.items() if value is not None}
+        result = replace(self, architecture=replace(self.architecture, **thinning))
+        return result if image_size is None else result.at_size(checked("image_size", image_size))
+
+    def plain(self) -> "Checkpoint":
+        """The same weights, looking at all the patches."""
+        weights = {name: value for name, value in self.model.items() if not name.startswith("router.")}
+        return replace(self, architecture=replace(self.architecture, **ALL_PATCHES), model=weights)
+
     def build_model(self) -> VisionTransformer:
         with SkipRandomWeights():
-            model = VisionTransformer(self.architecture, len(self.classes))
+            model = VisionTransformer(self.architecture, len(self.classes) or 1)
+        if not self.classes:  # a pretrained backbone
+            del model.head
         load_weights(model, self.model, assign=True)
         return model.eval()
 

@@ -53,6 +53,10 @@ class ModelSettings:
     depth: Count | None
     num_heads: Count | None
     position_std: Amount
+    router: Literal["gumbel", "ste", "random"] | None
+    keep_ratio: Share
+    merge_tokens: Whole
+    prune_keep: Share
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,8 @@ class ViewSettings:
     flip: Switch
     jitter: Chance
     crop_fraction: CropShare
+    grayscale: Switch
+    drop_rows_from: Pixels | None
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,10 @@ class TrainingSettings:
     linear_fit: Switch
     frozen_fraction: Chance
     layer_decay: Share
+    mae_weight: Amount
+    router_epochs: Whole
+    router_lr: Positive
+    teacher: Text | None
 
     def frozen_blocks(self, depth: int) -> int:
         return min(round(self.frozen_fraction * depth), depth - 1)
@@ -110,6 +120,7 @@ class Settings:
 
 SECTIONS: dict[str, Any] = {field.name: field.type for field in fields(Settings) if field.name != "overrides"}
 TYPES: dict[str, Any] = {field.name: field.type for section in SECTIONS.values() for field in fields(section)}
+NEED_NO_TRAINING = ("image_size", "merge_tokens", "prune_keep")
 SWITCH_WORDS = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
 
 
@@ -191,14 +202,30 @@ def load_settings(
 
     if missing := [name for name in TYPES if name not in values]:
         raise UserError(f"{defaults_file} does not set {', '.join(missing)}. Put the line back.")
-    if values["pretrained"] and "model" in chosen:
-        raise UserError(f"model has no effect, since {values['pretrained']} brings its own size. Leave one out.")
-    if not values["pretrained"] and (values["linear_fit"] or values["frozen_fraction"] or values["lr"] is None):
-        raise UserError("linear_fit, frozen_fraction and an lr of None all need trained weights. Set pretrained.")
-    if not values["epochs"] and not values["linear_fit"]:
-        raise UserError("epochs is 0, so nothing would be trained. Use 1 or more, or --preset probe.")
+    _check_together(values, chosen)
     sections = {
         name: section(**{field.name: values[field.name] for field in fields(section)})
         for name, section in SECTIONS.items()
     }
     return Settings(**sections, overrides=overrides)
+
+
+def _check_together(values: dict[str, Any], chosen: dict[str, Any]) -> None:
+    """`chosen` are those from flags and --config. One of them that would do nothing is a mistake."""
+    pretrained, router = values["pretrained"], values["router"]
+    if pretrained and "model" in chosen:
+        raise UserError(f"model has no effect, since {pretrained} brings its own size. Leave one out.")
+    if not pretrained and (values["linear_fit"] or values["frozen_fraction"] or values["lr"] is None):
+        raise UserError("linear_fit, frozen_fraction and an lr of None all need trained weights. Set pretrained.")
+    if not pretrained and not values["epochs"]:
+        raise UserError("epochs is 0, so nothing would be trained. Use 1 or more, or --preset probe.")
+    if not router and "keep_ratio" in chosen:
+        raise UserError("keep_ratio has no effect without a router. Set router to ste, gumbel or random.")
+    if values["mae_weight"] and (not router or values["merge_tokens"] or values["prune_keep"] < 1):
+        raise UserError("mae_weight redraws what a router dropped. Set router, and neither merge nor prune.")
+    if values["router_epochs"] and router not in ("gumbel", "ste"):
+        raise UserError("router_epochs teaches a router that can learn. Set router to ste or gumbel.")
+    if values["router_epochs"] and not (values["teacher"] or pretrained):
+        raise UserError("router_epochs needs trained weights to learn from. Set teacher or pretrained.")
+    if not values["router_epochs"] and chosen.get("teacher"):
+        raise UserError("teacher has no effect, since router_epochs is 0. Use 5, say.")

@@ -1,42 +1,57 @@
-"""Where the CLS token looks, as a map over the patches and as a picture."""
+"""Where the CLS token looks, and what became of each patch."""
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from quickvit.data.normalise import channels_first
-from quickvit.inference.pytorch import Scorer
-from quickvit.model.layers import Attention, EncoderBlock
+from quickvit.model.layers import Attention
 from quickvit.model.vit import VisionTransformer
+from quickvit.tokens.gather import take
+from quickvit.tokens.thinner import Thinner
 
-HEAT_COLOURS = np.array([(0, 0, 20), (90, 20, 120), (220, 60, 50), (255, 170, 0), (255, 255, 190)])
-MIN_PICTURE_SIDE = 224
+DROPPED = -1
 
 
-@torch.no_grad()
+class Trace(Thinner):
+    """One real pass through the model, which keeps account of how much of each token comes from each input token."""
+
+    @torch.no_grad()
+    def __init__(self, model: VisionTransformer, images: Tensor, rollout: bool = False) -> None:
+        super().__init__(model.shape)
+        self.rollout = rollout
+        tokens = model.embed(images)
+        self.origins = torch.eye(tokens.shape[1], device=tokens.device).expand(len(tokens), -1, -1)  # [B, N, inputs]
+        if model.router:
+            tokens, kept = model.router(tokens)
+            self.origins = take(self.origins, kept)
+        model.encode(tokens, self)
+
+    def watch(self, queries: Tensor, keys: Tensor) -> Tensor | None:
+        is_last, bias = not self.removals, super().watch(queries, keys)
+        if self.rollout or is_last:
+            with torch.autocast(keys.device.type, enabled=False):
+                readers = queries if self.rollout else queries[:, :, :1]
+                weights = Attention.weights(readers.float(), keys.float(), bias).mean(dim=1)
+                read = weights @ self.origins
+            if self.rollout:
+                self.origins = read = (read + self.origins) / 2  # the other half comes by the residual path
+            self.attention = read[:, 0, 1:]
+        return bias
+
+    def thin(self, tokens: Tensor) -> Tensor:
+        self.origins = super().thin(self.origins)
+        return super().thin(tokens)
+
+
 def attention_maps(model: VisionTransformer, images: Tensor, rollout: bool = False) -> Tensor:
-    """[B, G, G]: the last block's CLS attention, averaged over heads; or that attention traced back to the input."""
-    tokens = model.embed(images)
-    identity = torch.eye(tokens.shape[1], device=tokens.device)
-    flow = identity  # how much of each token comes from each input token
-    for block in model.blocks:
-        assert isinstance(block, EncoderBlock)
-        if rollout or block is model.blocks[-1]:
-            queries, keys, _ = block.attn.split(block.norm1(tokens))
-            weights = Attention.weights(queries.float(), keys.float()).mean(dim=1)  # [B, N, N]
-            flow = (weights + identity) / 2 @ flow if rollout else weights  # the identity is the residual path
-        tokens = block(tokens)
-    return flow[:, 0, 1:].unflatten(1, (model.shape.grid_size, model.shape.grid_size))
+    """[B, G, G]: the last block's CLS attention, averaged over heads; or that attention traced back to the input.
+
+    A merged token's attention is shared among its patches, and a patch that a router dropped has none.
+    """
+    return Trace(model, images, rollout).attention.unflatten(1, (model.shape.grid_size,) * 2)
 
 
-def attention_picture(scorer: Scorer, pixels: np.ndarray, rollout: bool = False) -> Image.Image:
-    """The map, laid over the uint8 [S, S, 3] pixels that the model saw."""
-    like = scorer.model.pos_embed
-    images = scorer.normalise(channels_first(torch.tensor(pixels[None], device=like.device))).to(like.dtype)
-    grid = attention_maps(scorer.model, images, rollout)[0].cpu().numpy()
-    size = (max(len(pixels), MIN_PICTURE_SIDE),) * 2
-    heat = np.asarray(Image.fromarray(grid / max(grid.max(), 1e-12)).resize(size, Image.Resampling.BILINEAR))
-    stops = np.linspace(0, 1, len(HEAT_COLOURS))
-    colours = np.stack([np.interp(heat, stops, channel) for channel in HEAT_COLOURS.T], axis=-1).astype(np.uint8)
-    return Image.blend(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC), Image.fromarray(colours), 0.55)
+def patch_owners(model: VisionTransformer, images: Tensor) -> Tensor:
+    """[B, G, G]: the token that carries each patch into the last block, or DROPPED."""
+    share, owners = Trace(model, images).origins[:, :, 1:].max(dim=1)
+    is_there = share > (0.5 / model.shape.num_patches if model.shape.merge_tokens else 0.999)  # fused counts as dropped
+    return owners.where(is_there, DROPPED).unflatten(1, (model.shape.grid_size,) * 2)

@@ -1,12 +1,14 @@
-"""The report's charts, as SVG. They hold no class names, so they need no font for the user's language."""
+"""Charts, as SVG. They hold no class names, so they need no font for the user's language."""
 
 import io
+from itertools import cycle
 from typing import Any
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
 from quickvit.analysis.metrics import Scores
+from quickvit.analysis.tradeoff import Point
 
 BLUE, ORANGE = "#2563eb", "#ea580c"
 CURVES = {
@@ -40,6 +42,22 @@ def calibration_chart(scores: Scores) -> bytes:
     axes.set(xlim=(0, 1), ylim=(0, 1), xlabel="stated probability", ylabel="share that was right")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
+    return _svg(figure)
+
+
+def tradeoff_chart(series: dict[str, list[Point]], measure: str) -> bytes:
+    figure = Figure(figsize=(9, max(4.5, 0.25 * len(series))))
+    axes = figure.subplots()
+    for (name, points), marker in zip(series.items(), cycle("os^DvPX"), strict=False):
+        speeds, values, _, _ = zip(*sorted(points), strict=True)
+        (line,) = axes.plot(speeds, values, marker=marker, linewidth=1, label=name.replace("$", r"\$"))
+        for speed, _, low, high in points:
+            axes.plot([speed, speed], [low, high], color=line.get_color(), alpha=0.35)
+    axes.set(xscale="log", xlabel="photos a second", ylabel=measure)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
+    axes.xaxis.set(major_formatter="{x:,g}", minor_formatter=NullFormatter())
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     return _svg(figure)
 
 

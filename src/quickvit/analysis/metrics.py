@@ -19,6 +19,16 @@ def wilson_interval(share: float, count: int) -> tuple[float, float]:
     return max(0.0, (centre - margin) / scale), min(1.0, (centre + margin) / scale)
 
 
+def change_interval(gained: int, lost: int, count: int) -> tuple[float, float]:
+    """The 95% interval of a change in accuracy, when two models are scored on the same photos (Bonett and Price).
+
+    Only the photos that exactly one of them gets right count, so it is far narrower than their own two intervals.
+    """
+    gain, loss = (gained + 1) / (count + 2), (lost + 1) / (count + 2)
+    margin = Z_95 * math.sqrt((gain + loss - (gain - loss) ** 2) / (count + 2))
+    return max(-1.0, gain - loss - margin), min(1.0, gain - loss + margin)
+
+
 def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
     return np.where(whole > 0, part / np.maximum(whole, 1), np.nan)
 
@@ -92,6 +102,10 @@ class Scores:
     def calibration_error(self) -> float:
         counts, confidence, accuracy = self.calibration()
         return float(np.average(np.abs(confidence - accuracy), weights=counts))
+
+    @property
+    def mistakes(self) -> list[str]:
+        return [self.paths[index] for index in self.confident_mistakes(len(self.paths))]
 
     def confident_mistakes(self, count: int) -> list[int]:
         wrong = np.flatnonzero(~self.is_right)

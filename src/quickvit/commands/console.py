@@ -2,12 +2,15 @@
 
 import argparse
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from quickvit.messages import Stopped, UserError, first_line, notice, printable, suggestion
+from quickvit.settings import NEED_NO_TRAINING, TYPES, Switch
 
 DEFAULT_WEIGHTS = "weights/best.pth"
 
@@ -32,6 +35,27 @@ class Parser(argparse.ArgumentParser):
     def add_model_options(self) -> None:
         self.add_argument("--weights", default=DEFAULT_WEIGHTS, metavar="FILE", help=f"default: {DEFAULT_WEIGHTS}")
         self.add_argument("--image-size", type=int, metavar="PIXELS", help="another size than it was trained at")
+        self.add_argument("--merge-tokens", type=int, metavar="R", help="merge this many tokens in each block")
+        self.add_argument("--prune-keep", type=float, metavar="SHARE", help="three times, keep this share of tokens")
+
+    def add_settings(self, defaults_file: Path) -> None:
+        self.add_argument("--preset", metavar="NAME", help="a recipe from the end of config.py, such as finetune")
+        self.add_argument("--config", type=Path, metavar="FILE", help="a Python file of settings")
+        group = self.add_argument_group("settings, with their lines in config.py")
+        source = defaults_file.read_text(encoding="utf-8-sig", errors="replace") if defaults_file.exists() else ""
+        lines = dict(re.findall(r"^(\w+) *= *(.*)", source, re.MULTILINE))
+        for name, kind in TYPES.items():
+            bare_flag: dict[str, Any] = {"nargs": "?", "const": True} if kind is Switch or name == "compile" else {}
+            help_text = lines.get(name, "").replace("%", "%%")
+            group.add_argument(as_flag(name), default=argparse.SUPPRESS, metavar="X", help=help_text, **bare_flag)
+
+
+def as_flag(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
+
+
+def model_changes(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in NEED_NO_TRAINING}
 
 
 def run_script(main: Callable[[], int | None]) -> NoReturn:

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from quickvit.commands.console import Parser
+from quickvit.commands.console import Parser, model_changes
 from quickvit.data.image import UnreadableImage
 from quickvit.data.walk import walk
 from quickvit.files import atomic_write
@@ -36,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--csv", type=Path, metavar="FILE", help="also write a spreadsheet")
     parser.add_argument("--attention", type=Path, metavar="DIR", help="save where the model looked in each photo")
     parser.add_argument("--rollout", action="store_true", help="trace that attention back through all the blocks")
+    parser.add_argument("--patches", type=Path, metavar="DIR", help="save which patches were kept or merged")
     args = parser.parse_args()
     if args.top_k < 1:
         raise UserError(f"--top-k is {args.top_k}. Use 1 or more.")
@@ -49,7 +50,7 @@ def parse_arguments() -> argparse.Namespace:
 def load_classifier(args: argparse.Namespace) -> Classifier:
     gc.disable()  # importing torch makes many objects that all stay; collecting among them only takes time
     try:
-        classifier = Classifier.load(args.weights, args.device, args.image_size)
+        classifier = Classifier.load(args.weights, args.device, **model_changes(args))
     finally:
         gc.freeze()
         gc.enable()
@@ -109,18 +110,18 @@ def csv_output(path: Path, ranks: int) -> Iterator[Output]:
         text.detach()
 
 
-def attention_painter(classifier: Classifier, rollout: bool = False) -> Callable[[np.ndarray], Image.Image] | None:
-    """None for an exported model, whose graph gives out nothing but probabilities."""
+def painter(classifier: Classifier, kind: str, rollout: bool = False) -> Callable[[np.ndarray], Image.Image] | None:
+    """`kind` is attention or patches. None for an exported model, whose graph gives out nothing but probabilities."""
     if (scorer := getattr(classifier.engine, "scorer", None)) is None:
         return None
-    from quickvit.analysis.attention import attention_picture
+    from quickvit.analysis.pictures import attention_picture, patches_picture
 
-    return partial(attention_picture, scorer, rollout=rollout)
+    return partial(patches_picture if kind == "patches" else partial(attention_picture, rollout=rollout), scorer)
 
 
-def attention_output(classifier: Classifier, folder: Path, rollout: bool) -> Output:
-    if not (paint := attention_painter(classifier, rollout)):
-        raise UserError("--attention needs the .pth checkpoint, not an exported model. Name it with --weights.")
+def picture_output(classifier: Classifier, kind: str, folder: Path, rollout: bool = False) -> Output:
+    if not (paint := painter(classifier, kind, rollout)):
+        raise UserError(f"--{kind} needs the .pth checkpoint, not an exported model. Name it with --weights.")
     folder.mkdir(parents=True, exist_ok=True)
     used: Counter[str] = Counter()
 
@@ -129,6 +130,6 @@ def attention_output(classifier: Classifier, folder: Path, rollout: bool) -> Out
             stem = os.fsencode(Path(result.path).stem)[:200].decode(errors="ignore")
             used[stem.casefold()] += 1  # cat/1.jpg and dog/1.jpg both get a picture
             number = f"-{count}" if (count := used[stem.casefold()]) > 1 else ""
-            paint(classifier.view.pixels(result.path)).save(folder / f"{stem}.attention{number}.png", compress_level=1)
+            paint(classifier.view.pixels(result.path)).save(folder / f"{stem}.{kind}{number}.png", compress_level=1)
 
     return save

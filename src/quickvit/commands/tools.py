@@ -6,12 +6,13 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from quickvit.commands.console import Parser
+from quickvit.commands.console import Parser, model_changes
 from quickvit.messages import UserError, notice
 
 
-def make_parser() -> Parser:
-    parser = Parser(description="Fetch data, and evaluate or export a trained model.")
+def make_parser(scripts: Path) -> Parser:
+    """`scripts` is the folder of config.py and train.py."""
+    parser = Parser(description="Fetch data; evaluate, export or speed up a trained model; compare cheaper ones.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     command = commands.add_parser("download", help="lay out a public data set, or draw the demo's")
@@ -35,6 +36,12 @@ def make_parser() -> Parser:
     kinds.add_argument("--fp16", dest="kind", action="store_const", const="fp16", help="half precision, for TensorRT")
     command.add_argument("--data-dir", metavar="DIR", help="real photos to check on; default: those it was trained on")
     command.set_defaults(run=export, kind="fp32")
+
+    command = commands.add_parser("sweep", help="train and compare cheaper variants of one recipe")
+    command.add_argument("--variants", nargs="+", metavar="NAME", help="such as: half-size ste+mae merge+untrained")
+    command.add_argument("--resume", action="store_true", help="continue the sweep in output_dir, with its settings")
+    command.add_settings(scripts / "config.py")
+    command.set_defaults(run=sweep, scripts=scripts)
     return parser
 
 
@@ -51,7 +58,7 @@ def download(args: argparse.Namespace) -> None:
 def evaluate(args: argparse.Namespace) -> None:
     from quickvit.analysis.evaluation import score_folder
     from quickvit.analysis.report import write_report
-    from quickvit.commands.infer import attention_painter, load_classifier
+    from quickvit.commands.infer import load_classifier, painter
 
     report = args.report or Path(args.weights).with_name("evaluation.html")
     if report.suffix.lower() != ".html":
@@ -65,23 +72,29 @@ def evaluate(args: argparse.Namespace) -> None:
     result = scores.as_dict() | {"images_per_second": speed}
     print(json.dumps(result) if args.json else f"{scores}, {speed:,.1f} photos/s", flush=True)
     settings = {"weights": args.weights, **vars(classifier.engine.preprocessing)}
-    paint = attention_painter(classifier)
+    paint = painter(classifier, "attention")
     write_report(
         report, {args.folder: scores}, classifier.view, classifier.engine.temperature, paint, summary, settings, []
     )
 
 
 def export(args: argparse.Namespace) -> None:
+    from quickvit.checkpoint import Checkpoint
     from quickvit.inference.export import export_model
-    from quickvit.inference.pytorch import load_checkpoint
 
     weights = Path(args.weights)
     out = args.out or weights.with_name("model.onnx" if args.kind == "fp32" else f"model-{args.kind}.onnx")
     if out.suffix.lower() != ".onnx":
         raise UserError(f"--out is {out}. Give it a name that ends in .onnx, which is how infer.py knows it.")
-    checkpoint = load_checkpoint(weights, args.image_size)
+    checkpoint = Checkpoint.load(weights).changed(**model_changes(args))
     agreement = export_model(checkpoint, args.kind, args.data_dir or _training_folder(weights, checkpoint.classes), out)
     print(f"{out}: {out.stat().st_size / 1e6:.1f} MB, {agreement}")
+
+
+def sweep(args: argparse.Namespace) -> None:
+    from quickvit.commands.sweep import run_sweep
+
+    run_sweep(args)
 
 
 def _training_folder(weights: Path, classes: list[str]) -> str | None:

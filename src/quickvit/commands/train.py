@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from quickvit.analysis.attention import attention_picture
+from quickvit.analysis.pictures import attention_picture
 from quickvit.analysis.report import write_report
 from quickvit.commands.console import Parser
 from quickvit.data.summary import summarise
@@ -16,7 +15,7 @@ from quickvit.files import write_text
 from quickvit.inference.pytorch import Scorer
 from quickvit.messages import UserError, notice
 from quickvit.runtime import Runtime, Team
-from quickvit.settings import TYPES, Switch, load_settings
+from quickvit.settings import TYPES, load_settings
 from quickvit.training.loop import Trainer
 from quickvit.training.outputs import Outputs
 from quickvit.training.run import Run
@@ -24,21 +23,9 @@ from quickvit.training.run import Run
 
 def parse_arguments(defaults_file: Path, argv: list[str] | None) -> argparse.Namespace:
     parser = Parser(description="Train a Vision Transformer on folders of photos.", usage="%(prog)s [options]")
-    parser.add_argument("--preset", metavar="NAME", help="a recipe from the end of config.py, such as finetune")
-    parser.add_argument("--config", type=Path, metavar="FILE", help="a Python file of settings")
     parser.add_argument("--resume", action="store_true", help="continue from last.pth in output_dir")
     parser.add_argument("--check", action="store_true", help="stop after the data summary and samples.png")
-    group = parser.add_argument_group("settings, with their lines in config.py")
-    source = defaults_file.read_text(encoding="utf-8-sig", errors="replace") if defaults_file.exists() else ""
-    lines = dict(re.findall(r"^(\w+) *= *(.*)", source, re.MULTILINE))
-    for name, kind in TYPES.items():
-        group.add_argument(
-            f"--{name.replace('_', '-')}",
-            default=argparse.SUPPRESS,
-            metavar="X",
-            help=lines.get(name, "").replace("%", "%%"),
-            **({"nargs": "?", "const": True} if kind is Switch or name == "compile" else {}),  # type: ignore[arg-type]
-        )
+    parser.add_settings(defaults_file)
     return parser.parse_args(argv)
 
 
@@ -75,7 +62,8 @@ def report_results(trainer: Trainer) -> None:
     notice(f"{folder / 'best.pth'} is from epoch {progress.best_epoch}.")
     for split, result in scores.items():
         print(f"{split} {result}", flush=True)
-    results = {"best_epoch": progress.best_epoch} | {split: result.as_dict() for split, result in scores.items()}
+    results: dict[str, object] = {"best_epoch": progress.best_epoch, "router_overlap": progress.router_overlap}
+    results |= {split: result.as_dict() | {"mistakes": result.mistakes} for split, result in scores.items()}
     write_text(folder / "results.json", json.dumps(results, indent=2) + "\n")
     write_report(
         folder / "report.html",

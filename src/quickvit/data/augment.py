@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quickvit.data.normalise import channels_first
+from quickvit.data.normalise import channels_first, grey
 from quickvit.settings import ViewSettings
 
 MAX_ASPECT = 4 / 3
@@ -56,8 +56,8 @@ def augment(frames: Tensor, draws: Tensor, size: int, jitter: bool = True) -> Te
     images = F.grid_sample(channels_first(frames), grid, align_corners=False)
     if jitter:
         images = _blend(images, images.new_zeros(()), brightness)
-        images = _blend(images, _grey(images).mean(dim=(2, 3), keepdim=True), contrast)
-        images = _blend(images, _grey(images), saturation)
+        images = _blend(images, grey(images).mean(dim=(2, 3), keepdim=True), contrast)
+        images = _blend(images, grey(images), saturation)
     return images
 
 
@@ -67,11 +67,6 @@ def _sample_points(start: Tensor, length: Tensor, frame_side: int, size: int) ->
     points = start + length * (torch.arange(size, device=start.device) + 0.5) / size
     points = points.clamp(start + half_pixel, start + length - half_pixel)
     return 2 * points.clamp(half_pixel, 1 - half_pixel) - 1
-
-
-def _grey(images: Tensor) -> Tensor:
-    red, green, blue = images.split(1, dim=1)
-    return 0.2989 * red + 0.587 * green + 0.114 * blue
 
 
 def _blend(images: Tensor, other: Tensor, factor: Tensor) -> Tensor:

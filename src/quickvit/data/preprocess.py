@@ -59,6 +59,9 @@ class Preprocessing:
     value_range: ValueRange | None
     mean: tuple[float, ...]  # of red, green and blue, on a scale of 0 to 1
     std: tuple[float, ...]
+    grayscale: bool = False
+    shrink_from: int | None = None  # the pixels arrive at this size, and are brought to image_size on the device
+    drop_rows: bool = False  # by dropping rows and columns, not smoothly
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Preprocessing":
@@ -67,4 +70,4 @@ class Preprocessing:
 
     @property
     def view(self) -> View:
-        return View(self.image_size, self.crop_fraction, self.value_range)
+        return View(self.shrink_from or self.image_size, self.crop_fraction, self.value_range)

@@ -9,6 +9,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from quickvit.data.augment import augment, draw_augmentations
 from quickvit.data.dataset import PhotoFolder
+from quickvit.data.normalise import Normalise, to_image
+from quickvit.data.preprocess import Preprocessing
 from quickvit.files import atomic_write
 from quickvit.messages import notice, printable
 from quickvit.settings import ViewSettings
@@ -22,18 +24,16 @@ SYSTEM_FONTS = (  # Pillow looks for these in the system's font folders
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
-def to_image(image: torch.Tensor) -> Image.Image:
-    """[3, H, W] from about 0 to 255. Unclamped, a value just past either end would wrap round to the other."""
-    return Image.fromarray(image.clamp(0, 255).round().byte().permute(1, 2, 0).numpy())
-
-
-def save_samples(train: PhotoFolder, settings: ViewSettings, seed: int, path: Path) -> None:
+def save_samples(
+    train: PhotoFolder, preprocessing: Preprocessing, settings: ViewSettings, seed: int, path: Path
+) -> None:
     rng = np.random.default_rng(seed)
     chance = 1 / train.class_counts[train.labels]  # so that rare classes are seen too
     chosen = rng.choice(len(train), GRID**2, replace=len(train) < GRID**2, p=chance / chance.sum())
     (frames,) = train.photos.read([chosen])
     draws = draw_augmentations(train.photos.facts["size"][chosen], settings, rng)
     images = augment(torch.from_numpy(frames), torch.from_numpy(draws), train.photos.view.image_size)
+    images = Normalise(preprocessing).reduce(images)
 
     labels = train.labels[chosen].tolist()
     captions = {label: _caption(label, printable(train.classes[label])) for label in sorted(set(labels))}

@@ -15,7 +15,7 @@ PHOTO_EXTENSIONS = {
 }
 SIDECAR_EXTENSIONS = {".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".mat", ".npy", ".yaml", ".html"}  # not opened
 RAW_EXTENSIONS = {".arw", ".cr2", ".dng", ".nef", ".nrw", ".orf", ".pef", ".srw"}  # would pass for TIFF, as a preview
-ATTENTION_PICTURE = re.compile(r"\.attention(-\d+)?\.png$")  # what infer.py --attention writes
+OWN_PICTURE = re.compile(r"\.(attention|patches)(-\d+)?\.png$")  # what infer.py --attention and --patches write
 SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 
 
@@ -62,8 +62,8 @@ def walk(path: str, other_files: Counter[str], ancestors: tuple[str, ...] = ()) 
         elif is_file or not os.path.exists(child):  # a broken link is a photo to report; a pipe would hang the read
             extension = name[name.rfind(".") :].lower() if "." in name else ""
             is_other = extension in SIDECAR_EXTENSIONS or extension in RAW_EXTENSIONS
-            if ATTENTION_PICTURE.search(name):
-                other_files["attention pictures"] += 1
+            if OWN_PICTURE.search(name):
+                other_files["pictures from infer.py"] += 1
             elif extension in PHOTO_EXTENSIONS or (not is_other and _has_image_header(child)):
                 folder.photos.append(child)
             else:

@@ -31,7 +31,8 @@ PHOTOS = {"fp32": 16, "fp16": 16, "int8": 256}  # int8 sets its scales on half, 
 MIN_INT8_PHOTOS = 16
 BATCH_SIZES = (1, 3, 8)
 MAX_GAP = {"fp32": 1e-4, "fp16": 0.03}  # in any probability
-MAX_INT8_SHIFT = 0.05  # of the probability, in the mean over the photos
+AGREEING_SHARE = 0.75
+MAX_SHIFT = 0.05  # of the probability, in the mean over the photos
 
 
 def sample_photos(data_dir: str, view: View, count: int) -> list[np.ndarray]:
@@ -70,14 +71,14 @@ def export_model(checkpoint: Checkpoint, kind: str, data_dir: str | None, out: P
     if kind == "fp16":
         scorer.model.half()
     model = _to_onnx(scorer, checkpoint)
-    agreement = _check(OnnxEngine(model), pixels.numpy(), expected, kind)
+    agreement = _check(OnnxEngine(model), pixels.numpy(), expected, kind, checkpoint.architecture.drops_patches)
     with atomic_write(out) as file:
         file.write(model)
     return f"{agreement} on {len(pixels)} {origin}"
 
 
 def _to_onnx(scorer: Scorer, checkpoint: Checkpoint) -> bytes:
-    size = checkpoint.preprocessing.image_size
+    size = checkpoint.preprocessing.view.side
     example = torch.zeros(2, size, size, 3, dtype=torch.uint8)  # an example of 1 would fix the batch size
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
@@ -106,21 +107,26 @@ def _to_onnx(scorer: Scorer, checkpoint: Checkpoint) -> bytes:
     return model.SerializeToString()
 
 
-def _check(engine: OnnxEngine, pixels: np.ndarray, expected: np.ndarray, kind: str) -> str:
+def _check(engine: OnnxEngine, pixels: np.ndarray, expected: np.ndarray, kind: str, chooses: bool) -> str:
+    """Where a model `chooses` between tokens, rounding can tip a close choice, so a few photos may differ by more."""
+
+    def gap(ours: np.ndarray, theirs: np.ndarray) -> float:
+        return np.quantile(np.abs(ours - theirs).max(axis=1), AGREEING_SHARE if chooses else 1, method="lower")
+
     singly = np.concatenate([engine(photo[None]) for photo in pixels])
     for size in BATCH_SIZES[1:]:
         chosen = np.arange(size) % len(pixels)
-        if not np.abs(engine.run_whole(pixels[chosen]) - singly[chosen]).max() <= MAX_GAP.get(kind, 0.03):
+        if not gap(engine.run_whole(pixels[chosen]), singly[chosen]) <= MAX_GAP.get(kind, 0.03):
             raise UserError(f"the exported model answers differently in a batch of {size}, so it was not written.")
     gaps = np.abs(singly - expected)
+    if kind != "int8" and not (found := gap(singly, expected)) <= MAX_GAP[kind]:
+        raise UserError(
+            f"the exported model's probabilities differ from PyTorch's by {found:.1e}, which is over "
+            f"{MAX_GAP[kind]:.0e}, so it was not written. Use the .pth, or another precision."
+        )
+    if not (shift := gaps.sum(axis=1).mean() / 2) <= MAX_SHIFT:
+        raise UserError(f"{kind} moves this model's probabilities by {shift:.1%}, so it was not written. Use the .pth.")
     if kind != "int8":
-        if not gaps.max() <= MAX_GAP[kind]:
-            raise UserError(
-                f"the exported model's probabilities differ from PyTorch's by {gaps.max():.1e}, which is over "
-                f"{MAX_GAP[kind]:.0e}, so it was not written. Use the .pth, or another precision."
-            )
         return f"probabilities within {gaps.max():.1e} of PyTorch's"
-    if not (shift := gaps.sum(axis=1).mean() / 2) <= MAX_INT8_SHIFT:
-        raise UserError(f"int8 moves this model's probabilities by {shift:.1%}, so it was not written. Drop --int8.")
     same = (singly.argmax(axis=1) == expected.argmax(axis=1)).mean()
     return f"the same label as PyTorch for {same:.1%}, and probabilities moved by {shift:.2%},"

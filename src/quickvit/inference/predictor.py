@@ -52,13 +52,24 @@ class Classifier:
         self.view = engine.preprocessing.view
 
     @classmethod
-    def load(cls, weights: str | os.PathLike[str], device: str = "auto", image_size: int | None = None) -> "Classifier":
+    def load(
+        cls,
+        weights: str | os.PathLike[str],
+        device: str = "auto",
+        image_size: int | None = None,
+        merge_tokens: int | None = None,
+        prune_keep: float | None = None,
+    ) -> "Classifier":
         """Open a .pth checkpoint or an exported .onnx model. Only the first imports torch."""
         path, device, image_size = Path(weights), checked("device", device), checked("image_size", image_size)
         if path.suffix.lower() != ".onnx":
-            from quickvit.inference.pytorch import TorchEngine, load_checkpoint
+            from quickvit.checkpoint import Checkpoint
+            from quickvit.inference.pytorch import TorchEngine
 
-            return cls(TorchEngine(load_checkpoint(path, image_size), device))
+            checkpoint = Checkpoint.load(path).changed(image_size, merge_tokens=merge_tokens, prune_keep=prune_keep)
+            return cls(TorchEngine(checkpoint, device))
+        if merge_tokens is not None or prune_keep is not None:
+            raise UserError(f"{path} is fixed as it was exported. Give --merge-tokens or --prune-keep to export.")
         from quickvit.inference.onnx import OnnxEngine
 
         engine = OnnxEngine(path, device)

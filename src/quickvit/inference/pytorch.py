@@ -1,7 +1,6 @@
 """Runs a checkpoint in PyTorch: fp32 on a CPU; on CUDA, half precision and a captured graph for single photos."""
 
 import threading
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -29,18 +28,13 @@ class Scorer(nn.Module):
         return (self.model(images).float() / self.temperature).softmax(dim=1)
 
 
-def load_checkpoint(path: Path, image_size: int | None) -> Checkpoint:
-    checkpoint = Checkpoint.load(path)
-    return checkpoint if image_size is None else checkpoint.at_size(image_size)
-
-
 class TorchEngine:
     def __init__(self, checkpoint: Checkpoint, device: str) -> None:
         self.classes, self.preprocessing = checkpoint.classes, checkpoint.preprocessing
         self.temperature = checkpoint.temperature
         self.device = choose_device(device)
         self.place = str(self.device)
-        self.batch_size = min(256, photos_per_pass(self.device, 2 * checkpoint.architecture.num_patches))
+        self.batch_size = min(256, photos_per_pass(self.device, 2 * checkpoint.architecture.kept_patches))
         self.scorer = Scorer(checkpoint).to(self.device)
         if self.device.type == "cuda":
             self.scorer.model.half()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from quickvit.inference.pytorch import Scorer
 from quickvit.model.layers import Attention, EncoderBlock
+from quickvit.tokens.thinner import Thinner
 
 # Without VNNI, a CPU adds each pair of products in 16 bits. 2 * 255 * 64 is the most that cannot overflow there.
 MAX_WEIGHT = 64
@@ -96,12 +97,15 @@ class FusedAttention(nn.Module):
         super().__init__()
         self.qkv, self.proj, self.num_heads = attention.qkv, attention.proj, attention.num_heads
 
-    def forward(self, tokens: Tensor, cls_only: bool) -> Tensor:
+    def forward(self, tokens: Tensor, cls_only: bool, thinner: Thinner | None) -> Tensor:
         queries, keys, values = self.qkv(tokens).chunk(3, dim=-1)
+        by_head = (part.unflatten(2, (self.num_heads, -1)).transpose(1, 2) for part in (queries, keys))
+        bias = thinner.watch(*by_head) if thinner else None
         queries = queries[:, :1] if cls_only else queries
+        extras = () if bias is None else (None, None, bias.expand(-1, -1, queries.shape[1], -1))
         mixed = torch.onnx.ops.symbolic(
             "com.microsoft::MultiHeadAttention",
-            (queries, keys, values),
+            (queries, keys, values, *extras),
             {"num_heads": self.num_heads},
             dtype=tokens.dtype,
             shape=queries.shape,

@@ -1,6 +1,8 @@
 """The numbers that decide a ViT's shape. A checkpoint stores them, so it can rebuild its model."""
 
+import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from quickvit.messages import UserError
 from quickvit.settings import ModelSettings
@@ -11,6 +13,7 @@ SIZES = {
     "base": {"patch_size": 16, "embed_dim": 768, "depth": 12, "num_heads": 12},
 }
 MAX_GRID_SIZE = 128
+ALL_PATCHES: dict[str, Any] = {"router": None, "keep_ratio": 1.0, "merge_tokens": 0, "prune_keep": 1.0}
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,10 @@ class Architecture:
     mlp_ratio: float = 4.0
     norm_eps: float = 1e-6
     layer_scale: bool = False
+    router: str | None = None
+    keep_ratio: float = 1.0
+    merge_tokens: int = 0
+    prune_keep: float = 1.0
 
     def __post_init__(self) -> None:
         size, patch = self.image_size, self.patch_size
@@ -35,6 +42,8 @@ class Architecture:
             )
         if self.embed_dim % self.num_heads:
             raise UserError(f"embed_dim {self.embed_dim} is not a multiple of num_heads {self.num_heads}. Change one.")
+        if self.merge_tokens and self.prune_keep < 1:
+            raise UserError("a model can merge or prune, but not both. Set merge_tokens to 0, or prune_keep to 1.")
 
     @property
     def grid_size(self) -> int:
@@ -44,16 +53,42 @@ class Architecture:
     def num_patches(self) -> int:
         return self.grid_size**2
 
+    @property
+    def kept_patches(self) -> int:
+        return max(1, round(self.keep_ratio * self.num_patches)) if self.router else self.num_patches
+
+    @property
+    def thins_tokens(self) -> bool:
+        return self.merge_tokens > 0 or self.prune_keep < 1
+
+    @property
+    def drops_patches(self) -> bool:
+        return self.router is not None or self.thins_tokens
+
+    @property
+    def token_counts(self) -> list[int]:
+        """How many tokens enter each block, the CLS token included."""
+        counts = [1 + self.kept_patches]
+        pruning_blocks = [self.depth * quarter // 4 for quarter in (1, 2, 3)]
+        for block in range(self.depth - 1):
+            patches = counts[-1] - 1
+            left = patches - min(self.merge_tokens, patches // 2)
+            if block in pruning_blocks:
+                left = min(left, math.ceil(self.prune_keep * patches) + 1)  # one more, that the others are fused into
+            counts.append(1 + left)
+        return counts
+
 
 def choose_architecture(settings: ModelSettings, pretrained: Architecture | None) -> Architecture:
     """The named size with the user's changes, or the pretrained model's shape at the user's image size."""
     size = SIZES[settings.model]
     changes = {name: value for name in size if (value := getattr(settings, name)) is not None}
+    fewer_patches = {name: getattr(settings, name) for name in ALL_PATCHES}
     if pretrained is None:
-        shape = size | changes
-        image_size = settings.image_size or settings.grid_size * shape["patch_size"]
-        return Architecture(image_size, shape["patch_size"], shape["embed_dim"], shape["depth"], shape["num_heads"])
+        shape: dict[str, Any] = size | changes | fewer_patches
+        return Architecture(settings.image_size or settings.grid_size * shape["patch_size"], **shape)
     for name, value in changes.items():
         if value != (fixed := getattr(pretrained, name)):
             raise UserError(f"{name} is {value}, but {settings.pretrained} has {fixed}. Set {name} to None.")
-    return replace(pretrained, image_size=settings.image_size or settings.grid_size * pretrained.patch_size)
+    image_size = settings.image_size or settings.grid_size * pretrained.patch_size
+    return replace(pretrained, image_size=image_size, **fewer_patches)

@@ -1,6 +1,7 @@
 """The parts of a Vision Transformer.
 
 Shapes: B photos, N tokens each, D numbers a token, H attention heads. The parameters have timm's names.
+A `thinner` merges or prunes tokens to save time. It is None by default, so read past it at first.
 """
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quickvit.model.architecture import Architecture
+from quickvit.tokens.thinner import Thinner
 
 
 class PatchEmbed(nn.Module):
@@ -39,16 +41,18 @@ class Attention(nn.Module):
         return tuple(part.transpose(1, 2) for part in qkv.unbind(2))
 
     @staticmethod
-    def weights(queries: Tensor, keys: Tensor) -> Tensor:
+    def weights(queries: Tensor, keys: Tensor, bias: Tensor | None = None) -> Tensor:
         """How much each query looks at each key: [B, H, N, N], with rows that sum to 1."""
-        return (queries @ keys.mT / keys.shape[-1] ** 0.5).softmax(dim=-1)
+        scores = queries @ keys.mT / keys.shape[-1] ** 0.5
+        return (scores if bias is None else scores + bias).softmax(dim=-1)
 
-    def forward(self, tokens: Tensor, cls_only: bool = False) -> Tensor:
+    def forward(self, tokens: Tensor, cls_only: bool = False, thinner: Thinner | None = None) -> Tensor:
         queries, keys, values = self.split(tokens)
+        bias = thinner.watch(queries, keys) if thinner else None
         if cls_only:
             queries = queries[:, :, :1]
-        # This is `self.weights(queries, keys) @ values` in one fused kernel, which never stores the N x N table.
-        mixed = F.scaled_dot_product_attention(queries, keys, values, dropout_p=self.dropout * self.training)
+        # This is `self.weights(...) @ values` in one fused kernel, which never stores the N x N table.
+        mixed = F.scaled_dot_product_attention(queries, keys, values, bias, dropout_p=self.dropout * self.training)
         return self.proj(mixed.transpose(1, 2).flatten(2))  # the heads side by side: [B, N, D]
 
 
@@ -95,8 +99,18 @@ class EncoderBlock(nn.Module):
         self.mlp = Mlp(dim, round(dim * shape.mlp_ratio), dropout)
         self.ls2 = BranchScale(dim, shape.layer_scale, drop_path)
 
-    def forward(self, tokens: Tensor, cls_only: bool = False) -> Tensor:
+    def forward(self, tokens: Tensor, cls_only: bool = False, thinner: Thinner | None = None) -> Tensor:
         """[B, N, D] -> [B, N, D]. With `cls_only`, work out just the first token: [B, 1, D]."""
-        attended = self.attn(self.norm1(tokens), cls_only)
+        attended = self.attn(self.norm1(tokens), cls_only, thinner)
         tokens = (tokens[:, :1] if cls_only else tokens) + self.ls1(attended)
+        if thinner:
+            tokens = thinner.thin(tokens)
         return tokens + self.ls2(self.mlp(self.norm2(tokens)))
+
+
+def draw_weights(model: nn.Module) -> None:
+    """Draw the starting weights. Small ones make each block begin close to doing nothing."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            nn.init.normal_(module.weight, std=0.02)
+            nn.init.zeros_(module.bias)

@@ -4,7 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from quickvit.model.architecture import Architecture
-from quickvit.model.layers import EncoderBlock, PatchEmbed
+from quickvit.model.layers import EncoderBlock, PatchEmbed, draw_weights
+from quickvit.tokens.dropout import PatchDropout
+from quickvit.tokens.router import make_router
+from quickvit.tokens.thinner import Thinner
 
 
 class VisionTransformer(nn.Module):
@@ -16,21 +19,18 @@ class VisionTransformer(nn.Module):
         self.cls_token = nn.Parameter(torch.zeros(1, 1, dim))  # belongs to no patch, and collects the answer
         self.pos_embed = nn.Parameter(torch.zeros(1, 1 + shape.num_patches, dim))  # tells each token where it is
         self.pos_drop = nn.Dropout(dropout)
-        self.select: nn.Module = nn.Identity()  # a place for a module that drops patches
-        self.select_before = 0  # the first block that gets only the patches it keeps
         self.blocks = nn.ModuleList(
             EncoderBlock(shape, dropout, drop_path * index / max(depth - 1, 1)) for index in range(depth)
         )
         self.norm = nn.LayerNorm(dim, eps=shape.norm_eps)
         self.head = nn.Linear(dim, num_classes)
+        # These two, and the thinner below, save time by leaving patches out. All are off by default: read past them.
+        self.router = make_router(shape)
+        self.patch_drop = PatchDropout()
 
     def initialise(self, position_std: float) -> None:
-        """Draw the starting weights. Small ones make each block begin close to doing nothing."""
         nn.init.normal_(self.pos_embed, std=position_std)
-        for module in self.modules():
-            if isinstance(module, nn.Linear):
-                nn.init.normal_(module.weight, std=0.02)
-                nn.init.zeros_(module.bias)
+        draw_weights(self)
 
     def embed(self, images: Tensor) -> Tensor:
         """[B, 3, 224, 224] -> [B, 1 + 196, D]"""
@@ -38,14 +38,21 @@ class VisionTransformer(nn.Module):
         cls = self.cls_token.expand(patches.shape[0], -1, -1)
         return self.pos_drop(torch.cat([cls, patches], dim=1) + self.pos_embed)
 
+    def encode(self, tokens: Tensor, thinner: Thinner | None = None, part: slice = slice(None)) -> Tensor:
+        """Run the blocks, or a part of them."""
+        for index in range(len(self.blocks))[part]:
+            if index == self.patch_drop.before_block:
+                tokens = self.patch_drop(tokens)
+            # Only the CLS token is read at the end, so the last block need not work out the others.
+            tokens = self.blocks[index](tokens, index == len(self.blocks) - 1, thinner)
+        return tokens
+
     def features(self, images: Tensor) -> Tensor:
         """[B, 3, 224, 224] -> [B, D]: all that the model has to say about each photo."""
         tokens = self.embed(images)
-        for index, block in enumerate(self.blocks):
-            if index == self.select_before:
-                tokens = self.select(tokens)
-            # Only the CLS token is read at the end, so the last block need not work out the others.
-            tokens = block(tokens, cls_only=block is self.blocks[-1])
+        if self.router:
+            tokens, _ = self.router(tokens)
+        tokens = self.encode(tokens, Thinner(self.shape) if self.shape.thins_tokens else None)
         return self.norm(tokens[:, 0])
 
     def forward(self, images: Tensor) -> Tensor:

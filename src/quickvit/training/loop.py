@@ -25,8 +25,9 @@ from quickvit.model.vit import VisionTransformer
 from quickvit.training.batches import epoch_batches, update_size
 from quickvit.training.interrupt import stop_requests
 from quickvit.training.objective import Objective
-from quickvit.training.optimizer import set_learning_rate, suitable_lr
+from quickvit.training.optimizer import add_to_optimizer, set_learning_rate, suitable_lr
 from quickvit.training.probe import fit_head
+from quickvit.training.router_stage import distil_router
 from quickvit.training.run import Run
 from quickvit.training.schedule import learning_rate
 from quickvit.training.scoring import run_over
@@ -46,6 +47,7 @@ class Progress:
     seconds: float = 0.0  # spent on them
     best: list[float] = field(default_factory=list)  # best.pth's val score, and minus its val loss to break ties
     best_epoch: int = 0
+    router_overlap: float | None = None  # with its teacher, once it has been taught
     history: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -68,12 +70,15 @@ class Trainer:
         self.updates_per_epoch = math.ceil(len(data.train) / self.update_size)
         self.total_updates = self.settings.training.epochs * self.updates_per_epoch
         compiled = should_compile(self.settings, self.runtime, self.total_updates - self.updates_done)
-        self.step = Step(
-            Objective(model, preprocessing, self.settings, self.runtime), optimizer, self.settings, compiled
-        )
+        self.objective, self.teacher = Objective(model, preprocessing, self.settings, self.runtime), run.teacher
+        if decoder := self.objective.decoder:
+            add_to_optimizer(optimizer, decoder, self.settings.training)
+        self.step = Step(self.objective, optimizer, self.settings, compiled)
         self.best_val_logits: Tensor | None = None
         if saved:
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
+            if decoder:
+                decoder.load_state_dict(saved["decoder"])
             if saved["scaler"]:
                 self.step.scaler.load_state_dict(saved["scaler"])
 
@@ -98,8 +103,12 @@ class Trainer:
             self.progress.best = []
             self._keep_if_best(self.progress.epoch - 1, self._logits("val"))
         self._save_last()
+        if self.teacher:
+            self._teach_router(self.teacher)
         if self.settings.training.linear_fit and not self.progress.history:
             self._fit_head_alone()
+        if not self.settings.training.epochs and not self.progress.history:
+            self._keep_if_best(0, self._logits("val"))  # trained weights, only put to other settings
         with stop_requests() as stop:
             while self.progress.epoch <= self.settings.training.epochs:
                 self._train_epoch(stop)
@@ -129,6 +138,7 @@ class Trainer:
             for count, (batch, size) in enumerate(batches, start=1):
                 self.runtime.seed(digest(training.seed, progress.epoch, progress.seen, self.team.rank))  # for dropout
                 set_learning_rate(self.optimizer, self.lr)
+                self.objective.set_progress(self.updates_done / self.total_updates)
                 unread_loss += self.step(batch).nan_to_num(0, 0, 0) * size
                 progress.seen += size
                 bar.update(size)
@@ -147,6 +157,12 @@ class Trainer:
                 if stopping:
                     options = f"--resume --output-dir {shlex.quote(self.settings.run.output_dir)}"
                     raise Stopped(f"Stopped and saved in epoch {progress.epoch}. To go on, run it with {options}")
+
+    def _teach_router(self, teacher: Checkpoint) -> None:
+        self.progress.router_overlap = distil_router(
+            self.model, self.objective.normalise, teacher, self.loaders, self.settings.training, self.step.micro_batch
+        )
+        self._save_last()
 
     def _fit_head_alone(self) -> None:
         """Epoch 0. It competes for best.pth like any other, so fine-tuning can never end worse on val."""
@@ -198,7 +214,7 @@ class Trainer:
 
     def _run(self, function: Callable[[Tensor], Tensor], split: str) -> Tensor:
         self.model.eval()
-        return run_over(function, self.step.objective.normalise, self.loaders[split], self.step.micro_batch)
+        return run_over(function, self.objective.normalise, self.loaders[split], self.step.micro_batch)
 
     def _logits(self, split: str) -> Tensor:
         return self._run(self.model, split)
@@ -216,6 +232,7 @@ class Trainer:
         training = {
             "progress": asdict(self.progress),
             "optimizer": self.optimizer.state_dict()["state"],
+            "decoder": self.objective.decoder and self.objective.decoder.state_dict(),
             "scaler": self.step.scaler.state_dict(),
             "settings": self.settings.flat(),
             "overrides": self.settings.overrides,

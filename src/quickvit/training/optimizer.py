@@ -12,9 +12,7 @@ RELATIVE_STEP = 0.05
 
 
 def make_optimizer(model: VisionTransformer, settings: TrainingSettings) -> torch.optim.Optimizer:
-    # Chosen by the kind of layer. Going by name or by shape would decay the CLS token and the positions too.
-    matrices = {module.weight for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)}
-    depth = len(model.blocks)
+    matrices, depth = _matrices(model), len(model.blocks)
     frozen_blocks = settings.frozen_blocks(depth)
     groups = defaultdict(list)
     for name, parameter in model.named_parameters():
@@ -30,8 +28,23 @@ def make_optimizer(model: VisionTransformer, settings: TrainingSettings) -> torc
     )
 
 
+def add_to_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, settings: TrainingSettings) -> None:
+    """For a part that exists only in training."""
+    matrices = _matrices(module)
+    for is_matrix in (True, False):
+        params = [parameter for parameter in module.parameters() if (parameter in matrices) == is_matrix]
+        optimizer.add_param_group(
+            {"params": params, "lr_scale": 1.0, "weight_decay": settings.weight_decay * is_matrix}
+        )
+
+
+def _matrices(model: nn.Module) -> set[torch.Tensor]:
+    """Chosen by the kind of layer. Going by name or by shape would decay the CLS token and the positions too."""
+    return {module.weight for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)}
+
+
 def _layer_of(name: str, depth: int) -> int:
-    """0 for the embeddings, 1 to depth for the blocks, and depth + 1 for what follows them."""
+    """0 for the embeddings, 1 to depth for the blocks, and depth + 1 for the router and what follows them."""
     if name.startswith("blocks."):
         return int(name.split(".")[1]) + 1
     return 0 if name.startswith(("patch_embed", "cls_token", "pos_embed")) else depth + 1

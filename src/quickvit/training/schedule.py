@@ -11,4 +11,9 @@ def learning_rate(update: int, total_updates: int, peak: float, warmup_fraction:
     if update < warmup:
         start = min(START_LR, peak)
         return start + (peak - start) * update / warmup
-    return peak * (1 + math.cos(math.pi * (update - warmup) / (total_updates - warmup))) / 2
+    return peak * cosine_fall((update - warmup) / (total_updates - warmup))
+
+
+def cosine_fall(share_done: float) -> float:
+    """From 1 to 0."""
+    return (1 + math.cos(math.pi * share_done)) / 2

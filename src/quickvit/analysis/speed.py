@@ -1,0 +1,37 @@
+"""Times models against each other on this device. They take turns, so that a busy moment slows all of them alike."""
+
+import time
+from collections.abc import Callable, Mapping
+from statistics import median
+from typing import TypeVar
+
+import numpy as np
+
+from quickvit.checkpoint import Checkpoint
+from quickvit.inference.pytorch import TorchEngine
+
+T = TypeVar("T")
+BATCH_SCALES = (0.5, 1, 2)  # of the batch that inference would use
+TURN_SECONDS = 0.25
+
+
+def seconds_a_photo(run: Callable[[np.ndarray], object], pixels: np.ndarray) -> float:
+    started, photos = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - started) < TURN_SECONDS or not photos:
+        run(pixels)  # it returns NumPy, so it has waited for the device
+        photos += len(pixels)
+    return seconds / photos
+
+
+def photos_per_second(checkpoints: Mapping[T, Checkpoint], device: str, rounds: int = 5) -> dict[T, float]:
+    """Each model alone, from bytes to probabilities, at its own best batch size. The pixels do not matter."""
+    trials = {}
+    for name, checkpoint in checkpoints.items():
+        engine, side = TorchEngine(checkpoint, device), checkpoint.preprocessing.view.side
+        sizes = sorted({max(1, round(scale * engine.batch_size)) for scale in BATCH_SCALES})
+        pixels = np.random.default_rng(0).integers(0, 256, (sizes[-1], side, side, 3), np.uint8)
+        engine(pixels)
+        best_size = min(sizes, key=lambda size: seconds_a_photo(engine, pixels[:size]))
+        trials[name] = engine, pixels[:best_size]
+    turns = [{name: seconds_a_photo(*trial) for name, trial in trials.items()} for _ in range(rounds)]
+    return {name: 1 / median(turn[name] for turn in turns) for name in trials}

@@ -1,0 +1,49 @@
+"""A sweep's variants. A name such as `ste+mae+keep_ratio=0.75` lists its changes to the baseline's settings."""
+
+from pathlib import Path
+from typing import Any
+
+from quickvit.messages import UserError, suggestion
+from quickvit.model.architecture import Architecture
+from quickvit.settings import Settings, checked_layer
+
+BASELINE = "baseline"
+DEFAULT_VARIANTS = (
+    *("smaller", "half-size", "half-size+drop-rows", "grayscale", "smaller+untrained", "half-size+untrained"),
+    *("random", "gumbel", "ste", "random+mae", "ste+mae", "ste+distil", "ste+mae+distil"),
+    *("merge", "prune", "merge+untrained", "prune+untrained"),
+)
+SHARED_BY_ALL = ("data_dir", "output_dir", "val_fraction")
+
+
+def variant_changes(name: str, base: Settings, shape: Architecture, baseline_weights: Path) -> dict[str, Any]:
+    """`shape` is the baseline's."""
+    as_many_patches = round(shape.grid_size * base.model.keep_ratio**0.5)  # as a router keeps
+    words: dict[str, dict[str, Any]] = {
+        BASELINE: {},
+        "smaller": {"image_size": max(1, as_many_patches) * shape.patch_size},
+        "half-size": {"image_size": max(1, shape.grid_size // 2) * shape.patch_size},
+        "drop-rows": {"drop_rows_from": shape.image_size},
+        "grayscale": {"grayscale": True},
+        **{router: {"router": router} for router in ("random", "gumbel", "ste")},
+        "mae": {"mae_weight": 1.0},
+        "distil": {"router_epochs": 5, "teacher": base.training.teacher or str(baseline_weights)},
+        "merge": {"merge_tokens": max(1, round(0.8 * shape.num_patches / shape.depth))},
+        "prune": {"prune_keep": 0.7},
+        "untrained": {"pretrained": str(baseline_weights), "epochs": 0, "linear_fit": False},
+    }
+    changes: dict[str, Any] = {}
+    for part in name.split("+"):
+        setting, is_setting, value = part.partition("=")
+        if not is_setting and part not in words:
+            raise UserError(f"{part} is no kind of variant.{suggestion(part, words)} Use {', '.join(words)} or NAME=X.")
+        changes |= checked_layer({setting.replace("-", "_"): value}, "it") if is_setting else words[part]
+    if shared := [setting for setting in SHARED_BY_ALL if setting in changes]:
+        raise UserError(f"{shared[0]} must be the same for all the variants. Give it as a flag.")
+    if "grid_size" in changes:
+        changes.setdefault("image_size", None)
+    if "drop_rows_from" in changes and "image_size" not in changes:
+        raise UserError("at the full size there are no rows to drop. Use half-size+drop-rows, say.")
+    if changes.get("epochs") == 0 and changes.get("router") in ("gumbel", "ste") and "router_epochs" not in changes:
+        raise UserError("a router that has learned nothing is a random one. Use random, or add +distil.")
+    return changes

@@ -1,0 +1,136 @@
+"""`tools.py sweep`: each variant is an ordinary run of train.py, in a folder of its own."""
+
+import argparse
+import json
+import runpy
+import sys
+from contextlib import redirect_stdout
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+
+from quickvit.analysis.sweep import measure_rows, native_size_warning, write_sweep
+from quickvit.analysis.variants import BASELINE, DEFAULT_VARIANTS, variant_changes
+from quickvit.data.dataset import load_datasets
+from quickvit.data.preprocess import View
+from quickvit.files import write_text
+from quickvit.messages import Stopped, UserError, notice
+from quickvit.model.architecture import Architecture, choose_architecture
+from quickvit.runtime import Team, choose_device
+from quickvit.settings import TYPES, RunSettings, Settings, checked_layer, load_settings
+from quickvit.training.outputs import Outputs
+from quickvit.training.run import check_folders
+from quickvit.training.source import load_pretrained
+
+FREE_TO_CHANGE = (*(field.name for field in fields(RunSettings)), "cache_dir", "cache_gb", "workers")
+
+
+def run_sweep(args: argparse.Namespace) -> None:
+    if (team := Team.join()).size > 1:
+        raise UserError("a sweep runs in one process. Start it with python, not torchrun.")
+    base, earlier = _base_settings(args)
+    folder = Path(base.run.output_dir) / "sweep"
+    names = args.variants or (earlier["variants"] if args.resume else DEFAULT_VARIANTS)
+    folders = {name: folder / quote(name, safe="+=") for name in (BASELINE, *names)}
+    variants, shapes = _plan(base, folders, args.scripts / "config.py")
+    device = choose_device(base.run.device)
+
+    check_folders(base)
+    data = load_datasets(base.data, View(shapes[BASELINE].image_size, base.view.crop_fraction), base.training.seed)
+    if "test" not in data.splits and any(v.training.seed != base.training.seed for v in variants.values()):
+        raise UserError("another seed can hold out other photos, so comparing seeds needs a test folder. Add one.")
+    record = {"settings": base.flat(), "photos": data.signature, "variants": list(names)}
+    _check_unchanged(record, earlier, folder)
+    native_side = round(np.median(data.train.photos.facts["size"].min(axis=1)) * base.view.crop_fraction)
+    if warning := native_size_warning({name: shape.image_size for name, shape in shapes.items()}, native_side):
+        notice(warning)
+
+    outputs = Outputs(folder, team)
+    outputs.claim()
+    try:
+        write_text(folder / "sweep.json", json.dumps(record, indent=2) + "\n")
+        for number, (name, settings) in enumerate(variants.items(), start=1):
+            is_done = (folders[name] / "results.json").exists()
+            notice(f"\n== {name} ({number} of {len(variants)}){': already done' if is_done else ''}")
+            if not is_done:
+                _train(args.scripts / "train.py", settings)
+        notice("\nTiming all the variants. Leave the machine quiet.")
+        print(write_sweep(folder, measure_rows(folders, base.run.device), warning, str(device)), end="")
+    finally:
+        outputs.close()
+    notice(f"The table, its CSV and the plot are in {folder}.")
+
+
+def _base_settings(args: argparse.Namespace) -> tuple[Settings, dict[str, Any]]:
+    """And the record of the sweep that is already in their output_dir, if there is one."""
+    flags = {name: value for name, value in vars(args).items() if name in TYPES}
+    # The baseline has no use for these two, which it would refuse as flags. They are for the variants.
+    for_variants: dict[str, Any] = {name: flags.pop(name) for name in ("keep_ratio", "teacher") if name in flags}
+
+    def load(underneath: dict[str, Any]) -> Settings:
+        config = args.scripts / "config.py"
+        settings = load_settings(config, args.preset, args.config, flags, {"copy": underneath})
+        return _with(config, settings, for_variants)
+
+    base = load({})
+    record = Path(base.run.output_dir) / "sweep" / "sweep.json"
+    if args.resume and not record.exists():
+        raise UserError(f"there is no sweep in {record.parent}. Check --output-dir, or drop --resume.")
+    earlier = json.loads(record.read_bytes()) if record.exists() else {}
+    return load(earlier["settings"] | {"output_dir": base.run.output_dir}) if args.resume else base, earlier
+
+
+def _with(config: Path, settings: Settings, changes: dict[str, Any]) -> Settings:
+    return load_settings(config, resumed={"copy": settings.flat() | checked_layer(changes, "a flag")})
+
+
+def _plan(
+    base: Settings, folders: dict[str, Path], config: Path
+) -> tuple[dict[str, Settings], dict[str, Architecture]]:
+    """Every variant is checked now, so that a mistake in the last does not wait for hours."""
+
+    def shape_of(settings: Settings) -> Architecture:
+        start = load_pretrained(settings.model.pretrained)
+        return choose_architecture(settings.model, start.architecture if start else None)
+
+    shape, baseline_weights = shape_of(base), folders[BASELINE] / "best.pth"
+    if shape.drops_patches or base.view.drop_rows_from:
+        raise UserError("the baseline must see all its patches. Put that in a variant: --variants merge_tokens=8, say.")
+    variants, shapes = {}, {}
+    for name, folder in folders.items():
+        try:
+            changes = variant_changes(name, base, shape, baseline_weights) | {"output_dir": str(folder)}
+            variants[name] = settings = _with(config, base, changes)
+            from_baseline = settings.model.pretrained in (base.model.pretrained, str(baseline_weights))
+            is_known = from_baseline and settings.model.pretrained
+            shapes[name] = choose_architecture(settings.model, shape) if is_known else shape_of(settings)
+        except UserError as error:
+            raise UserError(f"in variant {name}, {error}") from error
+    return variants, shapes
+
+
+def _check_unchanged(record: dict[str, Any], earlier: dict[str, Any], folder: Path) -> None:
+    """Rows from other settings or other photos must never share a table."""
+    if not any(folder.glob("*/last.pth")) or not earlier:
+        return
+    remedy = "Use another --output-dir, or delete that folder."
+    for name, before in earlier["settings"].items():
+        if name not in FREE_TO_CHANGE and (now := record["settings"].get(name, before)) != before:
+            raise UserError(f"the sweep in {folder} has {name} {before}, not {now}. Add --resume to go on. {remedy}")
+    if earlier["photos"] != record["photos"]:
+        raise UserError(f"the photos have changed since the sweep in {folder} began. {remedy}")
+
+
+def _train(script: Path, settings: Settings) -> None:
+    folder = Path(settings.run.output_dir)
+    lines = [f"{name} = {value!r}\n" for name, value in settings.flat().items()] + ["presets = {}\n"]
+    write_text(folder / "settings.py", "".join(lines))  # for `train.py --config`, here and by hand
+    argv = ["--config", str(folder / "settings.py")] + ["--resume"] * (folder / "last.pth").exists()
+    try:
+        with redirect_stdout(sys.stderr):
+            runpy.run_path(str(script))["main"](argv)
+    except Stopped as stop:
+        raise Stopped("Stopped and saved. To go on, run the same command again.") from stop

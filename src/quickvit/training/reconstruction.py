@@ -1,0 +1,45 @@
+"""The MAE loss: a small decoder, which exists only in training, redraws the patches that the router dropped."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from quickvit.model.architecture import Architecture
+from quickvit.model.layers import EncoderBlock, draw_weights
+
+BLOCKS_READ = 2  # the decoder gets the kept tokens as this many blocks have left them
+HEAD_DIM = 64
+FINAL_WEIGHT = 0.1  # of the first
+
+
+class Decoder(nn.Module):
+    """Two thirds of the model's width and a third of its depth: for base, 4 blocks that are 512 wide, with 8 heads."""
+
+    def __init__(self, model: Architecture) -> None:
+        super().__init__()
+        heads = max(1, round(model.embed_dim * 2 / 3 / HEAD_DIM))
+        dim = min(heads * HEAD_DIM, model.embed_dim)
+        self.shape = replace(model, embed_dim=dim, num_heads=heads, depth=max(1, model.depth // 3), layer_scale=False)
+        self.read = nn.Sequential(nn.LayerNorm(model.embed_dim), nn.Linear(model.embed_dim, dim))
+        self.mask_token = nn.Parameter(torch.zeros(1, 1, dim))  # stands in for every dropped patch
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + model.num_patches, dim))
+        self.blocks = nn.Sequential(*(EncoderBlock(self.shape, 0.0, 0.0) for _ in range(self.shape.depth)))
+        self.draw = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 3 * model.patch_size**2))
+        draw_weights(self)
+
+    def forward(self, tokens: Tensor, kept: Tensor, images: Tensor) -> Tensor:
+        """Kept tokens [B, 1 + K, D] and their indices -> [B]: the mean squared error over the dropped patches."""
+        known = self.read(tokens).float()
+        blanks = self.mask_token.expand(len(tokens), self.pos_embed.shape[1], -1)
+        everything = blanks.scatter(1, kept[..., None].expand_as(known), known)  # each token back in its place
+        drawn = self.draw(self.blocks(everything + self.pos_embed)[:, 1:])  # [B, N, 3 * P * P]
+        errors = (drawn.float() - as_patches(images, self.shape.patch_size)).square().mean(dim=2)
+        dropped = torch.ones_like(errors).scatter(1, kept[:, 1:] - 1, 0.0)
+        return (errors * dropped).sum(dim=1) / dropped.sum(dim=1).clamp(min=1)
+
+
+def as_patches(images: Tensor, size: int) -> Tensor:
+    """[B, 3, H, W] -> [B, N, 3 * size * size], in the order of the tokens."""
+    squares = images.unflatten(3, (-1, size)).unflatten(2, (-1, size))  # [B, 3, G, size, G, size]
+    return squares.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)

@@ -1,0 +1,75 @@
+"""A first stage for a learned router: alone, it learns to score patches as a teacher's CLS token attends to them."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quickvit.analysis.attention import attention_maps
+from quickvit.checkpoint import Checkpoint
+from quickvit.data.loader import Loader, in_batches
+from quickvit.data.normalise import Normalise
+from quickvit.messages import notice, progress_bar
+from quickvit.model.vit import VisionTransformer
+from quickvit.settings import TrainingSettings
+from quickvit.tokens.router import LearnedRouter
+from quickvit.training.scoring import plain_views, run_over
+
+
+def distil_router(
+    model: VisionTransformer,
+    normalise: Normalise,
+    teacher: Checkpoint,
+    loaders: dict[str, Loader],
+    settings: TrainingSettings,
+    pass_size: int,
+) -> float:
+    """Returns the overlap on val: the share of the teacher's top patches that the router keeps."""
+    router, shape, train = model.router, model.shape, loaders["train"]
+    assert isinstance(router, LearnedRouter)
+    model.eval()
+    targets = _teacher_attention(teacher, shape.grid_size, loaders, pass_size)
+
+    def fit() -> dict[str, Tensor]:
+        optimizer = torch.optim.AdamW(router.parameters(), settings.router_lr, weight_decay=0.0)
+        rng, count = np.random.default_rng(settings.seed), len(train.photos)
+        orders = (rng.permutation(count) for _ in range(settings.router_epochs))
+        batches = [batch for order in orders for batch in in_batches(order, min(settings.batch_size, pass_size))]
+        with progress_bar("teaching the router", count * settings.router_epochs) as bar:
+            for batch, images in zip(batches, plain_views(train, batches), strict=True):
+                with torch.no_grad():
+                    tokens = model.embed(normalise(images))
+                F.cross_entropy(router.scores(tokens), train.runtime.send(targets["train"][batch])).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                bar.update(len(batch))
+        return {name: value.cpu() for name, value in router.state_dict().items()}
+
+    router.load_state_dict(train.runtime.team.from_leader(fit))
+    scores = run_over(lambda images: router.scores(model.embed(images)), normalise, loaders["val"], pass_size)
+    share = overlap(scores, targets["val"], router.count)
+    chance = router.count / shape.num_patches
+    notice(f"On val, the router keeps {share:.1%} of the teacher's top {router.count} patches. Chance is {chance:.0%}.")
+    return share
+
+
+def overlap(scores: Tensor, other_scores: Tensor, count: int) -> float:
+    ours, theirs = (values.topk(count, dim=1).indices for values in (scores, other_scores))
+    return torch.zeros_like(scores).scatter(1, theirs, 1.0).gather(1, ours).mean().item()
+
+
+def _teacher_attention(
+    teacher: Checkpoint, grid_size: int, loaders: dict[str, Loader], pass_size: int
+) -> dict[str, Tensor]:
+    """[photos, N] for each split, with rows that sum to 1. The teacher sees all the patches, on the student's grid."""
+    device, view = loaders["val"].runtime.device, loaders["val"].photos.view
+    teacher = teacher.plain().at_size(grid_size * teacher.architecture.patch_size)
+    normalise = Normalise(replace(teacher.preprocessing, shrink_from=view.image_size, drop_rows=False)).to(device)
+    model = teacher.build_model().to(device)
+
+    def attention(images: Tensor) -> Tensor:
+        return F.normalize(attention_maps(model, images).flatten(1), p=1, dim=1)
+
+    return {name: run_over(attention, normalise, loader, pass_size) for name, loader in loaders.items()}
