@@ -31,6 +31,21 @@ class SkipRandomWeights(TorchFunctionMode):
 
 
 @dataclass(frozen=True)
+class Look:
+    """One way for an accelerated model to look at a photo."""
+
+    image_size: int
+    merge_tokens: int = 0
+    prune_keep: float = 1.0
+    temperature: float = 1.0
+    threshold: float = 0.0  # the next look gets the photos whose likeliest class leads by less than this
+
+    def __str__(self) -> str:
+        thinning = " merged" if self.merge_tokens else " pruned" if self.prune_keep < 1 else ""
+        return f"{self.image_size} px{thinning}"
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     architecture: Architecture
     classes: list[str]
@@ -38,6 +53,18 @@ class Checkpoint:
     model: dict[str, Tensor]
     temperature: float = 1.0  # logits are divided by this before the softmax
     training: dict[str, Any] | None = None  # only in last.pth: what --resume needs
+    cascade: tuple[Look, ...] = ()  # only in an accelerated model: its one or two looks
+
+    def at_look(self, look: Look) -> "Checkpoint":
+        """A model that takes the same pixels as this one, and shrinks them for itself."""
+        source_size, resized = self.preprocessing.view.image_size, self.at_size(look.image_size)
+        return replace(
+            resized,
+            architecture=replace(resized.architecture, merge_tokens=look.merge_tokens, prune_keep=look.prune_keep),
+            preprocessing=replace(resized.preprocessing, shrink_from=source_size, drop_rows=False),
+            temperature=look.temperature,
+            cascade=(),
+        )
 
     def at_size(self, image_size: int) -> "Checkpoint":
         architecture = replace(self.architecture, image_size=image_size)
@@ -52,13 +79,15 @@ class Checkpoint:
     def changed(self, image_size: int | None = None, **thinning: Any) -> "Checkpoint":
         """With the settings that need no training: image_size, merge_tokens and prune_keep. None changes nothing."""
         thinning = {name: checked(name, value) for name, value in thinning.items() if value is not None}
+        if self.cascade and (thinning or image_size is not None):
+            raise UserError("an accelerated model has chosen its own sizes and tokens. Leave those options out.")
         result = replace(self, architecture=replace(self.architecture, **thinning))
         return result if image_size is None else result.at_size(checked("image_size", image_size))
 
     def plain(self) -> "Checkpoint":
         """The same weights, looking at all the patches."""
         weights = {name: value for name, value in self.model.items() if not name.startswith("router.")}
-        return replace(self, architecture=replace(self.architecture, **ALL_PATCHES), model=weights)
+        return replace(self, architecture=replace(self.architecture, **ALL_PATCHES), model=weights, cascade=())
 
     def build_model(self) -> VisionTransformer:
         with SkipRandomWeights():
@@ -75,6 +104,7 @@ class Checkpoint:
             **vars(self),
             "architecture": asdict(self.architecture),
             "preprocessing": asdict(self.preprocessing),
+            "cascade": [asdict(look) for look in self.cascade],
         }
         try:
             with atomic_write(path) as file:
@@ -101,6 +131,7 @@ class Checkpoint:
                 contents["model"],
                 contents["temperature"],
                 contents["training"],
+                tuple(Look(**look) for look in contents.get("cascade", ())),
             )
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged: it lacks {first_line(error)}. Use another copy.") from error

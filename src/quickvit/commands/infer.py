@@ -112,11 +112,12 @@ def csv_output(path: Path, ranks: int) -> Iterator[Output]:
 
 def painter(classifier: Classifier, kind: str, rollout: bool = False) -> Callable[[np.ndarray], Image.Image] | None:
     """`kind` is attention or patches. None for an exported model, whose graph gives out nothing but probabilities."""
-    if (scorer := getattr(classifier.engine, "scorer", None)) is None:
+    if (scorer_for := getattr(classifier.engine, "scorer_for", None)) is None:
         return None
     from quickvit.analysis.pictures import attention_picture, patches_picture
 
-    return partial(patches_picture if kind == "patches" else partial(attention_picture, rollout=rollout), scorer)
+    draw = patches_picture if kind == "patches" else partial(attention_picture, rollout=rollout)
+    return lambda pixels: draw(scorer_for(pixels), pixels)
 
 
 def picture_output(classifier: Classifier, kind: str, folder: Path, rollout: bool = False) -> Output:

@@ -3,10 +3,9 @@
 import argparse
 import json
 import shlex
-from contextlib import suppress
 from pathlib import Path
 
-from quickvit.commands.console import Parser, model_changes
+from quickvit.commands.console import DEFAULT_WEIGHTS, Parser, model_changes
 from quickvit.messages import UserError, notice
 
 
@@ -30,7 +29,7 @@ def make_parser(scripts: Path) -> Parser:
 
     command = commands.add_parser("export", help="write one ONNX file, checked against PyTorch")
     command.add_model_options()
-    command.add_argument("--out", type=Path, metavar="FILE", help="default: model[-int8|-fp16].onnx beside the weights")
+    command.add_argument("--out", type=Path, metavar="FILE", help="default: an .onnx beside the weights")
     kinds = command.add_mutually_exclusive_group()
     kinds.add_argument("--int8", dest="kind", action="store_const", const="int8", help="quantise, for a CPU")
     kinds.add_argument("--fp16", dest="kind", action="store_const", const="fp16", help="half precision, for TensorRT")
@@ -42,6 +41,15 @@ def make_parser(scripts: Path) -> Parser:
     command.add_argument("--resume", action="store_true", help="continue the sweep in output_dir, with its settings")
     command.add_settings(scripts / "config.py")
     command.set_defaults(run=sweep, scripts=scripts)
+
+    command = commands.add_parser("accelerate", help="make the fastest model within the accuracy that you can spare")
+    command.add_argument("--weights", default=DEFAULT_WEIGHTS, metavar="FILE", help=f"default: {DEFAULT_WEIGHTS}")
+    command.add_argument("--data-dir", metavar="DIR", help="default: the photos that it was trained on")
+    command.add_argument("--max-loss", type=float, default=1.0, metavar="POINTS", help="of accuracy; default: 1")
+    command.add_argument("--student", metavar="NAME", help="a smaller pretrained backbone to move to")
+    command.add_argument("--out", type=Path, metavar="FILE", help="default: fast.pth beside the weights")
+    command.add_argument("--device", help="auto, cpu, mps, cuda or cuda:N: where it will be used")
+    command.set_defaults(run=accelerate, scripts=scripts)
     return parser
 
 
@@ -81,13 +89,17 @@ def evaluate(args: argparse.Namespace) -> None:
 def export(args: argparse.Namespace) -> None:
     from quickvit.checkpoint import Checkpoint
     from quickvit.inference.export import export_model
+    from quickvit.training.outputs import run_beside
 
     weights = Path(args.weights)
-    out = args.out or weights.with_name("model.onnx" if args.kind == "fp32" else f"model-{args.kind}.onnx")
+    checkpoint = Checkpoint.load(weights).changed(**model_changes(args))
+    stem = weights.stem if checkpoint.cascade else "model"  # the original's export stays
+    out = args.out or weights.with_name(f"{stem}.onnx" if args.kind == "fp32" else f"{stem}-{args.kind}.onnx")
     if out.suffix.lower() != ".onnx":
         raise UserError(f"--out is {out}. Give it a name that ends in .onnx, which is how infer.py knows it.")
-    checkpoint = Checkpoint.load(weights).changed(**model_changes(args))
-    agreement = export_model(checkpoint, args.kind, args.data_dir or _training_folder(weights, checkpoint.classes), out)
+    run = None if args.data_dir else run_beside(weights, checkpoint.classes)
+    data_dir = run["data_dir"] if run and Path(run["data_dir"]).is_dir() else args.data_dir
+    agreement = export_model(checkpoint, args.kind, data_dir, out)
     print(f"{out}: {out.stat().st_size / 1e6:.1f} MB, {agreement}")
 
 
@@ -97,12 +109,7 @@ def sweep(args: argparse.Namespace) -> None:
     run_sweep(args)
 
 
-def _training_folder(weights: Path, classes: list[str]) -> str | None:
-    """Where the run beside these weights found its photos. best.pth gets shared, so it holds no paths itself."""
-    from quickvit.checkpoint import Checkpoint
+def accelerate(args: argparse.Namespace) -> None:
+    from quickvit.commands.accelerate import run_accelerate
 
-    with suppress(UserError):
-        last = Checkpoint.load(weights.with_name("last.pth"))
-        if last.training and last.classes == classes and Path(last.training["data_dir"]).is_dir():
-            return last.training["data_dir"]
-    return None
+    run_accelerate(args)

@@ -13,6 +13,7 @@ from quickvit.settings import ViewSettings
 
 MAX_ASPECT = 4 / 3
 CROP_TRIES = 10
+MAX_ZOOM = 0.15  # of the side
 
 
 def draw_augmentations(sizes: np.ndarray, settings: ViewSettings, rng: np.random.Generator) -> np.ndarray:
@@ -38,6 +39,16 @@ def centre_draws(sizes: np.ndarray, crop_fraction: float) -> np.ndarray:
     """Draws that cut the validation view out of a cached frame."""
     box = _box_shape(sizes[:, :1] / sizes[:, 1:], 1.0) * crop_fraction
     return np.hstack([(1 - box) / 2, box, np.zeros((len(box), 1)), np.ones((len(box), 3))]).astype(np.float32)
+
+
+def zoomed_draws(sizes: np.ndarray, crop_fraction: float, flip: bool, rng: np.random.Generator) -> np.ndarray:
+    """Random crops from just inside the validation view, for which an answer about that view still holds."""
+    draws = centre_draws(sizes, crop_fraction)
+    spare = draws[:, 2:4] * rng.uniform(0, MAX_ZOOM, (len(draws), 1))
+    draws[:, :2] += spare * rng.random(spare.shape)
+    draws[:, 2:4] -= spare
+    draws[:, 4] = (rng.random(len(draws)) < 0.5) & flip
+    return draws
 
 
 def _box_shape(aspect: np.ndarray, box_aspect: np.ndarray | float) -> np.ndarray:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from quickvit.data.image import UnreadableImage
 from quickvit.data.preprocess import View
 from quickvit.data.walk import walk
 from quickvit.files import atomic_write
+from quickvit.inference.cascade import open_engine
 from quickvit.inference.onnx import FORMAT_VERSION, INPUT, METADATA_KEY, OUTPUT, OnnxEngine
 from quickvit.inference.pytorch import Scorer
 from quickvit.inference.quantise import quantise
@@ -62,22 +64,35 @@ def export_model(checkpoint: Checkpoint, kind: str, data_dir: str | None, out: P
     pixels = torch.from_numpy(np.stack(photos) if photos else noise)
 
     notice(f"Exporting in {kind}, and checking on {origin}.")
-    scorer = copy.deepcopy(Scorer(checkpoint))  # quantising changes its weights
     calibration, pixels = (pixels[::2], pixels[1::2].contiguous()) if kind == "int8" else (None, pixels)
-    with torch.no_grad():
-        expected = torch.cat([scorer(batch) for batch in pixels.split(8)]).numpy()
+    engine = open_engine(checkpoint, "cpu")
+    expected = np.concatenate([engine(batch.numpy()) for batch in pixels.split(8)])
+    looks = [checkpoint.at_look(look) for look in checkpoint.cascade] or [checkpoint]
+    model, *second = (_to_onnx(look, kind, calibration) for look in looks)
+    if second:
+        from quickvit.inference.cascade_graph import join_looks
+
+        model = join_looks(model, second[0], checkpoint.cascade[0].threshold)
+    metadata = {
+        "format_version": FORMAT_VERSION,
+        "classes": checkpoint.classes,
+        "preprocessing": asdict(checkpoint.preprocessing),
+        "temperature": engine.temperature,
+    }
+    model.metadata_props.add(key=METADATA_KEY, value=json.dumps(metadata))
+    contents, chooses = model.SerializeToString(), bool(second) or looks[0].architecture.drops_patches
+    agreement = _check(OnnxEngine(contents), pixels.numpy(), expected, kind, chooses)
+    with atomic_write(out) as file:
+        file.write(contents)
+    return f"{agreement} on {len(pixels)} {origin}"
+
+
+def _to_onnx(checkpoint: Checkpoint, kind: str, calibration: torch.Tensor | None) -> Any:
+    scorer = copy.deepcopy(Scorer(checkpoint))  # quantising changes its weights
     if calibration is not None:
         quantise(scorer, calibration)
     if kind == "fp16":
         scorer.model.half()
-    model = _to_onnx(scorer, checkpoint)
-    agreement = _check(OnnxEngine(model), pixels.numpy(), expected, kind, checkpoint.architecture.drops_patches)
-    with atomic_write(out) as file:
-        file.write(model)
-    return f"{agreement} on {len(pixels)} {origin}"
-
-
-def _to_onnx(scorer: Scorer, checkpoint: Checkpoint) -> bytes:
     size = checkpoint.preprocessing.view.side
     example = torch.zeros(2, size, size, 3, dtype=torch.uint8)  # an example of 1 would fix the batch size
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -97,18 +112,11 @@ def _to_onnx(scorer: Scorer, checkpoint: Checkpoint) -> bytes:
     graph = model.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         del part.metadata_props[:]  # stack traces, with this machine's paths in them
-    metadata = {
-        "format_version": FORMAT_VERSION,
-        "classes": checkpoint.classes,
-        "preprocessing": asdict(checkpoint.preprocessing),
-        "temperature": checkpoint.temperature,
-    }
-    model.metadata_props.add(key=METADATA_KEY, value=json.dumps(metadata))
-    return model.SerializeToString()
+    return model
 
 
 def _check(engine: OnnxEngine, pixels: np.ndarray, expected: np.ndarray, kind: str, chooses: bool) -> str:
-    """Where a model `chooses` between tokens, rounding can tip a close choice, so a few photos may differ by more."""
+    """Where a model `chooses` tokens or looks, rounding can tip a close choice, so a few photos may differ by more."""
 
     def gap(ours: np.ndarray, theirs: np.ndarray) -> float:
         return np.quantile(np.abs(ours - theirs).max(axis=1), AGREEING_SHARE if chooses else 1, method="lower")

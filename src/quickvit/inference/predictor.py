@@ -64,10 +64,10 @@ class Classifier:
         path, device, image_size = Path(weights), checked("device", device), checked("image_size", image_size)
         if path.suffix.lower() != ".onnx":
             from quickvit.checkpoint import Checkpoint
-            from quickvit.inference.pytorch import TorchEngine
+            from quickvit.inference.cascade import open_engine
 
             checkpoint = Checkpoint.load(path).changed(image_size, merge_tokens=merge_tokens, prune_keep=prune_keep)
-            return cls(TorchEngine(checkpoint, device))
+            return cls(open_engine(checkpoint, device))
         if merge_tokens is not None or prune_keep is not None:
             raise UserError(f"{path} is fixed as it was exported. Give --merge-tokens or --prune-keep to export.")
         from quickvit.inference.onnx import OnnxEngine

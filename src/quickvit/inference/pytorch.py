@@ -52,6 +52,9 @@ class TorchEngine:
                     return self._replay(batch).cpu().numpy()
         return self.scorer(batch.to(self.device)).cpu().numpy()
 
+    def scorer_for(self, pixels: np.ndarray) -> Scorer:
+        return self.scorer
+
     def _replay(self, batch: Tensor) -> Tensor:
         """One launch for the whole model. For one photo, launching each kernel takes longer than running it."""
         if self.captured is None:

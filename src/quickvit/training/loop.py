@@ -73,7 +73,7 @@ class Trainer:
         self.objective, self.teacher = Objective(model, preprocessing, self.settings, self.runtime), run.teacher
         if decoder := self.objective.decoder:
             add_to_optimizer(optimizer, decoder, self.settings.training)
-        self.step = Step(self.objective, optimizer, self.settings, compiled)
+        self.step = Step(self.objective, optimizer, self.settings, self.runtime, model.shape.num_patches, compiled)
         self.best_val_logits: Tensor | None = None
         if saved:
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})

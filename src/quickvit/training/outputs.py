@@ -1,6 +1,7 @@
 """A run's output folder: one writer at a time, and nothing from an earlier run is ever overwritten."""
 
 import json
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,14 @@ from quickvit.runtime import Team
 # last.pth moves first, so that a crash in between cannot leave it to be resumed without its best.pth.
 RESULTS = ("last.pth", "best.pth", "metrics.jsonl", "results.json", "report.html", "tensorboard")
 COMPANIONS = ("samples.png", "data.txt", "evaluation.html")  # move with a run, but do not make one
+
+
+def run_beside(weights: Path, classes: list[str]) -> dict[str, Any] | None:
+    """last.pth's record of the run that made these weights. best.pth gets shared, so it holds no paths itself."""
+    with suppress(UserError):
+        last = Checkpoint.load(weights.with_name("last.pth"))
+        return last.training if last.classes == classes else None
+    return None
 
 
 class Outputs:
@@ -69,8 +78,8 @@ class Outputs:
         for file in files:
             file.rename(archive / file.name)
         notice(f"The earlier run is now in {archive}.")
-        for exported in sorted(self.folder.glob("*.onnx")):  # a program may be serving it, so it stays
-            notice(f"{exported} still holds an earlier model. Export again after this run.")
+        for made in sorted([*self.folder.glob("*.onnx"), *self.folder.glob("fast.pth")]):
+            notice(f"{made} still holds an earlier model. Make it again after this run.")  # a program may be serving it
 
     def open_tensorboard(self, next_epoch: int) -> None:
         if self.team.is_leader:

@@ -12,7 +12,7 @@ PATIENCE = 2  # weaker penalties to try after the best so far
 
 @torch.no_grad()
 def fit_head(head: nn.Linear, train: tuple[Tensor, Tensor], val: tuple[Tensor, Tensor], balance_classes: bool) -> None:
-    """`train` and `val` are each [N, D] features and [N] labels."""
+    """`train` and `val` are each [N, D] features and [N] labels. Training labels may be [N, classes] probabilities."""
     features, labels, val_features, val_labels = (part.to(head.weight.device) for part in (*train, *val))
     centre, spread = features.mean(dim=0), features.std(dim=0).mean().clamp(min=1e-6)
     features, val_features = (features - centre) / spread, (val_features - centre) / spread

@@ -14,7 +14,6 @@ from quickvit.messages import UserError, first_line, notice
 from quickvit.runtime import PATIENCE, Runtime, photos_per_pass
 from quickvit.settings import Settings
 from quickvit.training.batches import Batch
-from quickvit.training.objective import Objective
 
 T = TypeVar("T")
 BATCHES_TO_REPAY_COMPILING = 3000
@@ -29,17 +28,24 @@ def should_compile(settings: Settings, runtime: Runtime, updates_left: int) -> b
 
 class Step:
     def __init__(
-        self, objective: Objective, optimizer: torch.optim.Optimizer, settings: Settings, compiled: bool
+        self,
+        objective: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        settings: Settings,
+        runtime: Runtime,
+        tokens: int,
+        compiled: bool,
     ) -> None:
+        """`objective` turns a batch into a loss, with about this many `tokens` for each photo."""
         self.objective, self.optimizer, self.compiled = objective, optimizer, compiled
-        self.runtime = runtime = objective.runtime
+        self.runtime = runtime
         self.max_grad_norm = settings.training.max_grad_norm or torch.inf
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
         self.failures_in_a_row = torch.zeros((), device=runtime.device)  # updates skipped for non-finite gradients
         self.micro_batch = settings.training.batch_size
         if runtime.device.type == "cpu":
-            self.micro_batch = min(self.micro_batch, photos_per_pass(runtime.device, objective.model.shape.num_patches))
+            self.micro_batch = min(self.micro_batch, photos_per_pass(runtime.device, tokens))
         self.eager: nn.Module = objective
         self.forward: Callable[..., Tensor] | None = None  # made at the first update
 

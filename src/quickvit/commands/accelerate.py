@@ -1,0 +1,120 @@
+"""`tools.py accelerate`: its checks, and its table and plot."""
+
+import argparse
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from quickvit.analysis.promise import Plan, photos_needed
+from quickvit.analysis.tradeoff import Point, markdown_table, write_plot
+from quickvit.checkpoint import Checkpoint
+from quickvit.data.dataset import load_datasets
+from quickvit.data.summary import summarise
+from quickvit.files import write_text
+from quickvit.messages import UserError, notice
+from quickvit.runtime import Runtime, Team
+from quickvit.settings import Settings, checked_layer, load_settings
+from quickvit.training.accelerate import Accelerator, Search, make_student
+from quickvit.training.outputs import run_beside
+from quickvit.training.run import check_folders
+from quickvit.training.source import load_pretrained
+
+MAX_LOSS_RANGE = (0.05, 50)
+FROM_THE_RUN = ("val_fraction", "seed", "flip")  # so that val is what the original never trained on
+TEACHING = {"batch_size": 16, "frozen_fraction": 0.0, "layer_decay": 1.0, "max_grad_norm": 1.0, "weight_decay": 0.0}
+
+
+def run_accelerate(args: argparse.Namespace) -> None:
+    weights = Path(args.weights)
+    out, max_loss = args.out or weights.with_name("fast.pth"), args.max_loss / 100
+    if not MAX_LOSS_RANGE[0] <= args.max_loss <= MAX_LOSS_RANGE[1]:
+        raise UserError(f"--max-loss is {args.max_loss:g}. It is in points of accuracy: use 1 for 95% to 94%, say.")
+    if (team := Team.join()).size > 1:
+        raise UserError("accelerate runs in one process. Start it with python, not torchrun.")
+    original = Checkpoint.load(weights)
+    if original.cascade:
+        raise UserError(f"{weights} is already accelerated. Name the model that it was made from with --weights.")
+    _check_output(out)
+    settings = _settings(args, weights, original, out)
+    runtime = Runtime.start(settings.run.device, settings.run.precision, team)
+    student = make_student(original, load_pretrained(args.student))
+
+    data = load_datasets(settings.data, original.preprocessing.view, settings.training.seed)
+    notice(summarise(data))
+    if changed := sorted(set(data.classes) ^ set(original.classes)):
+        raise UserError(
+            f"these photos and the model have different classes ({', '.join(changed[:10])}). Check --data-dir."
+        )
+    if len(data.val) < (needed := photos_needed(max_loss)):
+        raise UserError(
+            f"{len(data.val)} val photos cannot show that a loss is within --max-loss {args.max_loss:g}, so nothing was "
+            f"written. That takes at least {needed}, and twice as many give a faster model. Add some, or allow more."
+        )
+
+    search = Accelerator(original, data, settings, runtime).search(student, bool(args.student), max_loss)
+    page = _page(search, args.max_loss, str(runtime.device))
+    print(page, end="", flush=True)
+    if not (plan := search.chosen):
+        raise UserError(f"nothing that is faster stays within --max-loss {args.max_loss:g}, so nothing was written.")
+    replace(search.taught, cascade=plan.looks, training=None).save(out)
+    write_text(out.with_name(f"{out.name}.md"), page)
+    write_plot(out.with_name(f"{out.name}.svg"), _points(search), "expected accuracy, and the least that is likely")
+    print(
+        f"\n{out}: {search.original_seconds / plan.seconds:.2f}x as fast, for an expected loss of "
+        f"{100 * plan.expected_loss:.2f} points."
+    )
+
+
+def _check_output(out: Path) -> None:
+    if out.suffix.lower() != ".pth" or out.name.lower() in ("best.pth", "last.pth"):
+        raise UserError(f"--out is {out}. Give it a name that ends in .pth, other than best.pth and last.pth.")
+    if out.exists() and not Checkpoint.load(out).cascade:
+        raise UserError(f"{out} is a trained model, which would be overwritten. Name another file with --out.")
+    nearest = next(folder for folder in out.absolute().parents if folder.exists())
+    tempfile.TemporaryFile(dir=nearest).close()  # fail now, not after the search
+
+
+def _settings(args: argparse.Namespace, weights: Path, original: Checkpoint, out: Path) -> Settings:
+    run = run_beside(weights, original.classes)
+    if run:
+        known = {name: run["settings"][name] for name in (*FROM_THE_RUN, "cache_dir", "cache_gb")}
+        known |= {"data_dir": run["data_dir"]} if Path(run["data_dir"]).is_dir() else {}
+    else:
+        known = {"flip": False}  # left and right may matter
+        notice("There is no last.pth beside these weights. Make sure that they were never trained on the val photos.")
+    given = {name: value for name in ("data_dir", "device") if (value := getattr(args, name))}
+    values = known | TEACHING | checked_layer(given | {"output_dir": str(out.parent)}, "a flag")
+    settings = load_settings(args.scripts / "config.py", resumed={"copy": values})
+    check_folders(settings)
+    return settings
+
+
+def _page(search: Search, max_points: float, device: str) -> str:
+    def cells(plan: Plan) -> dict[str, str]:
+        return {
+            "First look": str(plan.looks[0]),
+            "If unsure": f"{plan.looks[1]}, for {plan.second_looks:.0%}" if plan.second_looks else "",
+            "Photos/s": f"{1 / plan.seconds:,.1f} ({search.original_seconds / plan.seconds:.2f}x)",
+            "Worst case": f"{search.original_seconds / plan.worst_seconds:.2f}x",
+            "Expected loss": f"{100 * plan.expected_loss:.2f}",
+            "With margin": f"{100 * plan.loss_bound:.2f}",
+            "On val": f"{100 * plan.val_loss:.2f}",
+            "Verdict": "chosen" if plan is search.chosen else "slower" if plan.is_within else "loses too much",
+        }
+
+    return (
+        f"{markdown_table([cells(plan) for plan in search.plans])}\n\n"
+        f"The original gets {search.original_accuracy:.1%} of {search.val_photos:,} val photos right, at "
+        f"{1 / search.original_seconds:,.1f} photos/s on {device}. Losses are in points, and the one with the margin "
+        f"must be within {max_points:g}. The worst case is the speed if every photo needs both looks.\n"
+    )
+
+
+def _points(search: Search) -> dict[str, list[Point]]:
+    accuracy = search.original_accuracy
+    series = {"the original": [Point(1 / search.original_seconds, accuracy, accuracy, accuracy)]}
+    for plan in search.plans:
+        name = ", then ".join(map(str, plan.looks)) + (" (chosen)" if plan is search.chosen else "")
+        expected = accuracy - plan.expected_loss
+        series[name] = [Point(1 / plan.seconds, expected, accuracy - plan.loss_bound, expected)]
+    return series

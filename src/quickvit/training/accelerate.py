@@ -1,0 +1,146 @@
+"""From a trained model to a faster one: scout how small a view could do, teach views near it, and try them all."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from quickvit.analysis.cost import multiply_adds
+from quickvit.analysis.promise import Plan, Trial, best_plan, make_trial
+from quickvit.analysis.speed import photos_per_second
+from quickvit.checkpoint import Checkpoint, Look
+from quickvit.data.dataset import Datasets
+from quickvit.data.loader import Loader
+from quickvit.data.normalise import Normalise
+from quickvit.messages import UserError, notice
+from quickvit.runtime import Runtime, photos_per_pass
+from quickvit.settings import Settings
+from quickvit.training.distill import teach_looks
+from quickvit.training.probe import fit_head
+from quickvit.training.scoring import run_over
+
+MAX_VAL_PHOTOS = 2000
+SCOUTED_GRIDS = (1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4)  # shares of the original's grid
+SCOUTING_SLACK = 2.0  # teaching will cut a view's loss, so the scout allows this many times the user's
+TEACHING_PASSES = 2.5  # what teaching may cost, in passes of the original over the training photos; finetune costs 3.5
+MAX_EPOCHS = 10
+CLOSE_LOOK_SHARE = 0.1  # of the updates: enough for the larger views not to be forgotten
+PRUNE_KEEP = 0.7
+MIN_SPEEDUP = 1.1
+
+
+@dataclass(frozen=True)
+class Search:
+    taught: Checkpoint
+    plans: list[Plan]  # the best that starts with each look, fastest first
+    original_seconds: float
+    original_accuracy: float
+    val_photos: int
+
+    @property
+    def chosen(self) -> Plan | None:
+        plans = (plan for plan in self.plans if plan.is_within and plan.seconds * MIN_SPEEDUP <= self.original_seconds)
+        return next(plans, None)
+
+
+def make_student(original: Checkpoint, backbone: Checkpoint | None) -> Checkpoint:
+    """The weights to teach, seeing all their patches. Another backbone gets the original's grid, and a blank head."""
+    student = original.plain()
+    if backbone is None:
+        return student
+    other = backbone.plain().at_size(original.architecture.grid_size * backbone.architecture.patch_size)
+    if multiply_adds(other.architecture, 0) >= multiply_adds(student.architecture, 0):
+        raise UserError("that student is no smaller than this model's own backbone. Name a smaller one, or none.")
+    classes, dim = len(original.classes), other.architecture.embed_dim
+    head = {"head.weight": torch.zeros(classes, dim), "head.bias": torch.zeros(classes)}
+    preprocessing = replace(
+        original.preprocessing,
+        image_size=other.architecture.image_size,
+        mean=other.preprocessing.mean,
+        std=other.preprocessing.std,
+        shrink_from=original.preprocessing.view.image_size,
+        drop_rows=False,
+    )
+    return Checkpoint(other.architecture, original.classes, preprocessing, other.model | head)
+
+
+class Accelerator:
+    def __init__(self, original: Checkpoint, data: Datasets, settings: Settings, runtime: Runtime) -> None:
+        self.original, self.settings, self.runtime = original, settings, runtime
+        some = np.random.default_rng(settings.training.seed).permutation(len(data.val))[:MAX_VAL_PHOTOS]
+        val = data.val.subset(np.sort(some))
+        self.labels = torch.from_numpy(val.labels)
+        self.train, self.val = Loader(data.train.photos, runtime), Loader(val.photos, runtime)
+
+    def search(self, student: Checkpoint, is_new_backbone: bool, max_loss: float) -> Search:
+        notice(
+            f"1 of 4: running the original on {len(self.train.photos):,} training and {len(self.labels):,} val photos."
+        )
+        features, logits = self._answers(self.original, self.train)
+        _, self.original_logits = self._answers(self.original, self.val)
+        if is_new_backbone:
+            student, features = self._fit_head(student, logits)
+
+        notice("2 of 4: scouting how small a view could do.")
+        shares = self._looks_to_teach(student, max_loss)
+        cost = sum(share * self._cost(student.at_look(look)) for look, share in shares.items())
+        epochs = min(MAX_EPOCHS, TEACHING_PASSES / (3 * cost))  # an update costs three passes
+        notice(f"3 of 4: teaching {len(shares)} looks, for {epochs:.1f} epochs.")
+        taught = teach_looks(student, shares, (features, logits), self.train, epochs, self.settings)
+
+        notice(f"4 of 4: scoring the looks, and timing them on {self.runtime.device}. Leave the machine quiet.")
+        models = {None: self.original} | {look: taught.at_look(look) for look in shares}
+        speeds = photos_per_second(models, self.settings.run.device, rounds=3)
+        trials = [self._trial(taught, look, 1 / speeds[look]) for look in shares]
+        plans = sorted((best_plan(trial, trials, max_loss) for trial in trials), key=lambda plan: plan.seconds)
+        accuracy = (self.original_logits.argmax(dim=1) == self.labels).double().mean().item()
+        return Search(taught, plans, 1 / speeds[None], accuracy, len(self.labels))
+
+    def _looks_to_teach(self, student: Checkpoint, max_loss: float) -> dict[Look, float]:
+        """Each look, with its share of the updates. The scout counts multiply-adds; the final choice goes by time."""
+        shape = student.architecture
+        full = shape.grid_size
+
+        def look(grid: int, merging: bool = False, pruning: bool = False) -> Look:
+            grid = min(max(1, grid), full)
+            merge_tokens = merging * round(0.8 * grid**2 / shape.depth)
+            return Look(grid * shape.patch_size, merge_tokens, PRUNE_KEEP if pruning else 1.0)
+
+        scouts = dict.fromkeys(look(round(share * full)) for share in (*SCOUTED_GRIDS, 1))
+        trials = [self._trial(student, scout, self._cost(student.at_look(scout))) for scout in scouts]
+        plans = [plan for trial in trials if (plan := best_plan(trial, trials, SCOUTING_SLACK * max_loss)).is_within]
+        fastest = min(plans, key=lambda plan: plan.seconds, default=None)
+        grid = fastest.looks[0].image_size // shape.patch_size if fastest else round(0.75 * full)
+        step = max(1, round(full / 16))
+        cheap = [look(grid + step * offset) for offset in (-2, -1, 0)]
+        cheap += [look(grid + step * offset, pruning=True) for offset in (-1, 0, 1)] + [look(grid, merging=True)]
+        close = [look((grid + full) // 2), look((grid + full) // 2, pruning=True), look(full, pruning=True), look(full)]
+        shares = dict.fromkeys(cheap + close, 0.0)
+        for looks, share in ((cheap, 1 - CLOSE_LOOK_SHARE), (close, CLOSE_LOOK_SHARE)):
+            for each in looks:
+                shares[each] += share / len(looks)
+        return shares
+
+    def _fit_head(self, student: Checkpoint, original_logits: Tensor) -> tuple[Checkpoint, Tensor]:
+        """A new backbone first learns the original's answers from its full view. Also returns its features there."""
+        features, val_features = (self._answers(student, loader)[0] for loader in (self.train, self.val))
+        head = nn.Linear(features.shape[1], len(student.classes), device=self.runtime.device)
+        fit_head(head, (features, original_logits.softmax(dim=1)), (val_features, self.labels), balance_classes=False)
+        weights = {f"head.{name}": value.cpu() for name, value in head.state_dict().items()}
+        return replace(student, model=student.model | weights), features
+
+    def _trial(self, student: Checkpoint, look: Look, seconds: float) -> Trial:
+        _, logits = self._answers(student.at_look(look), self.val)
+        return make_trial(look, seconds, logits, self.original_logits, self.labels)
+
+    def _cost(self, checkpoint: Checkpoint) -> float:
+        return multiply_adds(checkpoint.architecture, 0) / multiply_adds(self.original.architecture, 0)
+
+    def _answers(self, checkpoint: Checkpoint, loader: Loader) -> tuple[Tensor, Tensor]:
+        """Features and calibrated logits."""
+        device, weights = self.runtime.device, checkpoint.model
+        model, normalise = checkpoint.build_model().to(device), Normalise(checkpoint.preprocessing).to(device)
+        features = run_over(model.features, normalise, loader, photos_per_pass(device, 2 * model.shape.kept_patches))
+        return features, F.linear(features, weights["head.weight"], weights["head.bias"]) / checkpoint.temperature

@@ -1,0 +1,143 @@
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from PIL import Image
+from support import snapshot, write_set
+
+from quickvit import Classifier
+from quickvit.checkpoint import Checkpoint, Look
+from quickvit.inference.cascade import sureness
+from quickvit.inference.pytorch import TorchEngine
+
+pytestmark = pytest.mark.usefixtures("no_report")
+
+
+@pytest.fixture
+def timed_by_size(monkeypatch):
+    """These models are too small for their times to differ, and a test must not depend on a clock."""
+
+    def speeds(models, *args, **options):
+        return {name: 1e4 / sum(model.architecture.token_counts) for name, model in models.items()}
+
+    monkeypatch.setattr("quickvit.training.accelerate.photos_per_second", speeds)
+
+
+def probabilities(weights, photos):
+    return np.array([list(answer.probabilities.values()) for answer in Classifier.load(weights, "cpu").predict(photos)])
+
+
+def accuracy(clone, folder, weights):
+    return clone.run("tools", "evaluate", folder, "--json", weights=weights, report="r.html").records[0]["accuracy"]
+
+
+def write_stripes(root, **counts):
+    """The class is the direction of stripes so fine that any smaller view loses them."""
+    rng = np.random.default_rng(0)
+    for split, count in counts.items():
+        for name in ("across", "down"):
+            Path(root, split, name).mkdir(parents=True)
+            for number in range(count):
+                stripes = 60 * (np.arange(8) % 2) + rng.integers(0, 150, (2, 2, 3)).repeat(4, 0).repeat(4, 1).transpose(
+                    2, 0, 1
+                )
+                pixels = stripes.transpose(1, 2, 0) if name == "down" else stripes.transpose(2, 1, 0)
+                Image.fromarray(pixels.astype(np.uint8)).save(Path(root, split, name, f"{number}.png"))
+
+
+@pytest.mark.usefixtures("timed_by_size")
+@pytest.mark.parametrize("with_student", [False, True])
+def test_it_writes_a_faster_model_and_leaves_the_original_alone(clone, trained, with_student):
+    write_set("data", train=40, test=15)
+    clone.train(image_size=24, embed_dim=32, depth=3, epochs=4, val_fraction=0.4, seed=5)
+    before = snapshot("weights")
+    student = {"student": trained / "weights/best.pth"} if with_student else {}
+    outcome = clone.run("tools", "accelerate", max_loss=10, **student)
+    assert outcome.status == 0, outcome.err
+    assert "48 training and 32 val photos" in outcome.err  # the run's own split, not config.py's
+    after = snapshot("weights")
+    assert before.items() <= after.items()
+    assert {path.name for path in after.keys() - before.keys()} == {"fast.pth", "fast.pth.md", "fast.pth.svg"}
+    assert outcome.out.startswith(Path("weights/fast.pth.md").read_text()) and outcome.out.count("chosen") == 1
+
+    fast, original = (Checkpoint.load(Path(f"weights/{name}.pth")) for name in ("fast", "best"))
+    assert fast.cascade[0].image_size < 24
+    assert fast.architecture.embed_dim == (16 if with_student else 32)
+    start = Checkpoint.load(student["student"]) if with_student else original
+    assert not torch.equal(fast.model["blocks.0.mlp.fc1.weight"], start.model["blocks.0.mlp.fc1.weight"])
+    assert accuracy(clone, "data/test", "weights/fast.pth") >= accuracy(clone, "data/test", "weights/best.pth") - 0.1
+
+
+@pytest.mark.usefixtures("timed_by_size")
+def test_when_nothing_meets_the_budget_it_says_so_and_writes_nothing(clone):
+    write_stripes("data", train=60, val=30)
+    clone.train(image_size=8, depth=1, crop_fraction=1, min_crop_area=1, flip=False, epochs=6, batch_size=16)
+    assert accuracy(clone, "data/val", "weights/best.pth") == 1
+    before = snapshot("weights")
+    outcome = clone.run("tools", "accelerate", max_loss=4)
+    outcome.fails_with("nothing was written")
+    assert "4 px" in outcome.out and "chosen" not in outcome.out
+    assert snapshot("weights") == before
+
+
+@pytest.fixture
+def cascade(trained):
+    """Half of the val photos get its second look."""
+    best, photos = Checkpoint.load(trained / "weights/best.pth"), sorted(trained.glob("data/val/*/*"))
+    pixels = np.stack([best.preprocessing.view.pixels(photo) for photo in photos])
+    looks = Look(8, temperature=2.0), Look(16, prune_keep=0.5, temperature=0.5)
+    first, second = (TorchEngine(best.at_look(look), "cpu")(pixels) for look in looks)
+    leads = np.sort(np.diff(np.sort(first)[:, -2:]).ravel())
+    threshold = float(leads[8:18][np.diff(leads)[8:18].argmax()] + np.diff(leads)[8:18].max() / 2)
+    replace(best, cascade=(replace(looks[0], threshold=threshold), looks[1])).save(Path("fast.pth"))
+    is_unsure = sureness(first) < threshold
+    assert 8 < is_unsure.sum() < 19
+    return photos, np.where(is_unsure[:, None], second, first), is_unsure
+
+
+def test_only_the_unsure_get_a_second_look_whatever_shares_their_batch(clone, cascade):
+    photos, expected, is_unsure = cascade
+    np.testing.assert_allclose(probabilities("fast.pth", photos * 12), np.tile(expected, (12, 1)), atol=1e-5)
+    np.testing.assert_allclose([probabilities("fast.pth", [photo])[0] for photo in photos], expected, atol=1e-5)
+    for index, grid in ((is_unsure.argmin(), 2), (is_unsure.argmax(), 4)):
+        assert clone.run("infer", photos[index], weights="fast.pth", patches=f"{grid}", attention="maps").status == 0
+        assert Image.open(next(Path(f"{grid}").iterdir())).width == 24 * grid
+    clone.run("infer", photos[0], weights="fast.pth", image_size=8).fails_with("chosen its own")
+
+
+@pytest.mark.parametrize(("flags", "file"), [([], "fast.onnx"), (["--int8"], "fast-int8.onnx")])
+def test_a_cascade_exports_as_one_graph(clone, trained, cascade, flags, file):
+    photos, expected, is_unsure = cascade
+    outcome = clone.run("tools", "export", *flags, weights="fast.pth", data_dir=trained / "data")
+    assert outcome.status == 0, outcome.err
+    onnx.checker.check_model(file)
+    for chosen in (np.ones_like(is_unsure), is_unsure, ~is_unsure):
+        gaps = np.abs(probabilities(file, np.array(photos)[chosen]) - expected[chosen]).max(axis=1)
+        assert np.median(gaps) < 0.02 if flags else gaps.max() < 1e-4
+    if not flags:
+        matrices = [tensor for tensor in onnx.load(file).graph.initializer if sorted(tensor.dims) == [16, 64]]
+        assert len(matrices) == 4  # two in each block, stored once for both looks
+
+
+def test_requests_that_cannot_work_are_refused_before_any_work(clone, trained, cascade):
+    shutil.copytree(trained / "weights", "weights")
+    shutil.copy("weights/best.pth", "mine.pth")
+    write_set("other")
+    before = snapshot(".")
+    for flags, words in [
+        ({}, ["27 val photos", "at least 199"]),
+        ({"max_loss": 0.01}, ["in points"]),
+        ({"max_loss": "nan"}, ["in points"]),
+        ({"weights": "fast.pth"}, ["already accelerated"]),
+        ({"out": "weights/best.pth"}, ["other than best.pth"]),
+        ({"out": "mine.pth"}, ["overwritten"]),
+        ({"out": "other/fast.pth", "data_dir": "other"}, ["inside data_dir"]),
+        ({"data_dir": "other"}, ["different classes (bird)"]),
+        ({"student": "mine.pth"}, ["no smaller"]),
+    ]:
+        clone.run("tools", "accelerate", **flags).fails_with(*words)
+    assert snapshot(".") == before
