@@ -24,9 +24,9 @@ position_std = 0.02  # size of the position embeddings at the start
 # ---- Fewer patches (docs/cheaper.md)
 router = None  # gumbel or ste learn which patches to keep; random is their control
 keep_ratio = 0.5  # share of the patches that a router keeps
+router_lr = 3e-4  # the router and the decoder below start from nothing, so they have their own peak lr
 mae_weight = 0.0  # of a loss for redrawing the patches that the router dropped; 1.0 is usual, and it falls to a tenth
 router_epochs = 0  # first teach the router alone, for this long, to pick what the teacher attends to; 5 is usual
-router_lr = 1e-3  # for those epochs
 teacher = None  # given like pretrained; None is pretrained itself
 merge_tokens = 0  # each block merges this many tokens into their closest matches; 13 suits 196 patches
 prune_keep = 1.0  # three blocks each keep this share of the tokens, those that CLS attends to most; 0.7 is usual
@@ -132,7 +132,8 @@ presets = {
         linear_fit=True,
         epochs=3,
         batch_size=16,
-        lr=1e-4,
+        lr=3e-5,
+        label_smoothing=0.0,
         jitter=0.0,
     ),
     # What `make demo` trains: a very small ViT on drawn faces, in folders of its own.

@@ -3,7 +3,6 @@
 import argparse
 import json
 import tempfile
-import time
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from harness import REPO, print_table, run_python
 
 from infer import take_turns, untrained
 from quickvit.analysis.metrics import change_interval, wilson_interval
-from quickvit.analysis.speed import photos_per_second
+from quickvit.analysis.speed import photos_per_second, timed_pass
 from quickvit.analysis.tradeoff import Point, with_interval, write_plot
 from quickvit.checkpoint import Checkpoint
 from quickvit.inference.cascade import open_engine, sureness
@@ -26,11 +25,7 @@ SWEEP_FAMILIES = {"smaller": "fewer pixels", "half-size": "fewer pixels", "merge
 
 
 def run_all(engine: Engine, pixels: np.ndarray) -> tuple[np.ndarray, float]:
-    """The probabilities, and the photos a second."""
-    engine(pixels[: engine.batch_size // 2 + 1])
-    started = time.perf_counter()
-    parts = [engine(pixels[start : start + engine.batch_size]) for start in range(0, len(pixels), engine.batch_size)]
-    return np.concatenate(parts), len(pixels) / (time.perf_counter() - started)
+    return timed_pass(engine, np.split(pixels, range(engine.batch_size, len(pixels), engine.batch_size)))
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from PIL import Image
 from support import snapshot, write_set
 
 from quickvit import Classifier
+from quickvit.analysis.speed import timed_pass
 from quickvit.checkpoint import Checkpoint, Look
 from quickvit.inference.cascade import sureness
 from quickvit.inference.pytorch import TorchEngine
@@ -25,6 +26,7 @@ def timed_by_size(monkeypatch):
         return {name: 1e4 / sum(model.architecture.token_counts) for name, model in models.items()}
 
     monkeypatch.setattr("quickvit.training.accelerate.photos_per_second", speeds)
+    monkeypatch.setattr("quickvit.training.accelerate.timed_pass", lambda *args: (timed_pass(*args)[0], 1e4))
 
 
 def probabilities(weights, photos):
@@ -62,7 +64,7 @@ def test_it_writes_a_faster_model_and_leaves_the_original_alone(clone, trained, 
     after = snapshot("weights")
     assert before.items() <= after.items()
     assert {path.name for path in after.keys() - before.keys()} == {"fast.pth", "fast.pth.md", "fast.pth.svg"}
-    assert outcome.out.startswith(Path("weights/fast.pth.md").read_text()) and outcome.out.count("chosen") == 1
+    assert outcome.out == Path("weights/fast.pth.md").read_text() and outcome.out.count("chosen") == 1
 
     fast, original = (Checkpoint.load(Path(f"weights/{name}.pth")) for name in ("fast", "best"))
     assert fast.cascade[0].image_size < 24
@@ -82,6 +84,15 @@ def test_when_nothing_meets_the_budget_it_says_so_and_writes_nothing(clone):
     outcome.fails_with("nothing was written")
     assert "4 px" in outcome.out and "chosen" not in outcome.out
     assert snapshot("weights") == before
+
+
+def test_training_photos_that_were_moved_to_val_do_not_count(clone, data):
+    clone.train()
+    for number in range(6):
+        Path(f"data/train/cat/{number}.jpg").rename(f"data/val/cat/moved{number}.jpg")
+    outcome = clone.run("tools", "accelerate", max_loss=15)
+    assert "Leaving out 6" in outcome.err
+    outcome.fails_with("10 val photos", "at least 13")
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from support import history_in, photo, weights_in, write_set
 from torchvision.transforms.v2 import functional as reference
 
 from quickvit import Classifier
+from quickvit.analysis.metrics import Scores
 from quickvit.checkpoint import Checkpoint
 from quickvit.data.normalise import Normalise, channels_first
 from quickvit.data.preprocess import Preprocessing
@@ -114,7 +115,7 @@ def test_the_router_alone_learns_what_the_teacher_attends_to(clone, trained):
 
 def test_a_run_can_start_from_a_routed_one_with_or_without_its_router(clone, data):
     clone.train(router="ste", output_dir="first")
-    clone.train(pretrained="first/best.pth", router="ste", keep_ratio=0.75, epochs=0, output_dir="more")
+    clone.train(pretrained="first/best.pth", router="ste", keep_ratio=0.75, lr=1e-9, router_lr=1e-9, output_dir="more")
     torch.testing.assert_close(weights_in("more/best.pth"), weights_in("first/best.pth"))
     outcome = clone.train(pretrained="first/best.pth", merge_tokens=2, patch_dropout=0.5, frozen_fraction=0.5)
     assert "patch_dropout is off" in outcome.err
@@ -132,7 +133,13 @@ def test_changes_that_need_no_training_are_the_same_through_every_door(clone, tr
     (scored,) = clone.run(
         "tools", "evaluate", trained / "data/val", "--json", weights=best, report="r.html", **change
     ).records
-    assert scored["accuracy"] == json.loads(Path("weights/results.json").read_text())["val"]["accuracy"]
+    labels = np.arange(27) // 9
+    by_api = Scores(["bird", "cat", "dog"], photos, labels, expected)
+    assert scored["calibration_error"] == pytest.approx(by_api.calibration_error, abs=2e-7)
+    assert (
+        Checkpoint.load(Path("weights/best.pth")).architecture.token_counts
+        == Checkpoint.load(best).changed(**change).architecture.token_counts
+    )
 
 
 def test_fewer_pixels_and_no_colour_match_torchvision():

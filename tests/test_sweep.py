@@ -67,6 +67,9 @@ def test_a_stopped_sweep_goes_on_where_it_was(clone, data, monkeypatch):
         "ste": "5",
         "random+lr=0.01": "5",
     }
+    for file in Path("weights/sweep").glob("*/last.pth"):
+        file.unlink()
+    clone.run("tools", "sweep", "--resume", lr=0.1).fails_with("has lr 0.003, not 0.1")
     write("data", "train/cat/new.jpg")
     clone.run("tools", "sweep", "--resume").fails_with("photos have changed")
 
@@ -79,7 +82,8 @@ def test_a_stopped_sweep_goes_on_where_it_was(clone, data, monkeypatch):
         (["--variants", "merge+prune"], ["not both"]),
         (["--variants", "image_size=10"], ["Use 8 or 12"]),
         (["--variants", "drop-rows"], ["no rows to drop"]),
-        (["--variants", "ste+untrained"], ["learned nothing"]),
+        (["--variants", "ste+untrained"], ["learn nothing"]),
+        (["--variants", "keep_ratio=0.25"], ["without a router"]),
         (["--variants", "data_dir=other"], ["same for all"]),
         (["--variants", "seed=1"], ["needs a test folder"]),
         (["--router", "ste"], ["baseline must see all"]),

@@ -190,7 +190,7 @@ def test_a_router_learns_to_find_the_one_patch_that_tells_the_class(router):
 
 def test_the_decoder_is_scored_on_the_dropped_patches_alone():
     decoder, batch = Decoder(SHAPE), images(2)
-    torch.nn.init.zeros_(decoder.draw[1].weight)
+    decoder.draw.apply(lambda layer: [parameter.data.zero_() for parameter in layer.parameters()])
     kept = torch.tensor([[0, 1, 2, 9], [0, 36, 5, 7]])
     squares = F.avg_pool2d(batch.square().mean(dim=1), 4).flatten(1)
     expected = [squares[row, [p for p in range(36) if p + 1 not in kept[row]]].mean() for row in range(2)]

@@ -227,5 +227,9 @@ def _check_together(values: dict[str, Any], chosen: dict[str, Any]) -> None:
         raise UserError("router_epochs teaches a router that can learn. Set router to ste or gumbel.")
     if values["router_epochs"] and not (values["teacher"] or pretrained):
         raise UserError("router_epochs needs trained weights to learn from. Set teacher or pretrained.")
+    if router in ("gumbel", "ste") and not (values["epochs"] or values["router_epochs"]):
+        raise UserError("with epochs at 0, the router would learn nothing. Set epochs or router_epochs, or use random.")
+    if not values["epochs"] and values["mae_weight"]:
+        raise UserError("mae_weight has no effect, since epochs is 0. Leave one out.")
     if not values["router_epochs"] and chosen.get("teacher"):
         raise UserError("teacher has no effect, since router_epochs is 0. Use 5, say.")

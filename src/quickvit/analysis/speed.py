@@ -1,13 +1,14 @@
 """Times models against each other on this device. They take turns, so that a busy moment slows all of them alike."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from statistics import median
 from typing import TypeVar
 
 import numpy as np
 
 from quickvit.checkpoint import Checkpoint
+from quickvit.inference.predictor import Engine
 from quickvit.inference.pytorch import TorchEngine
 
 T = TypeVar("T")
@@ -21,6 +22,18 @@ def seconds_a_photo(run: Callable[[np.ndarray], object], pixels: np.ndarray) -> 
         run(pixels)  # it returns NumPy, so it has waited for the device
         photos += len(pixels)
     return seconds / photos
+
+
+def timed_pass(engine: Engine, batches: Iterable[np.ndarray]) -> tuple[np.ndarray, float]:
+    """Probabilities and photos a second on real photos, which a cascade's speed depends on."""
+    results, seconds = [], 0.0
+    for pixels in batches:
+        if not results:
+            engine(pixels)  # to warm up
+        started = time.perf_counter()
+        results.append(engine(pixels))
+        seconds += time.perf_counter() - started
+    return np.concatenate(results), sum(map(len, results)) / seconds
 
 
 def photos_per_second(checkpoints: Mapping[T, Checkpoint], device: str, rounds: int = 5) -> dict[T, float]:

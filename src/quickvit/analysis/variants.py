@@ -40,10 +40,6 @@ def variant_changes(name: str, base: Settings, shape: Architecture, baseline_wei
         changes |= checked_layer({setting.replace("-", "_"): value}, "it") if is_setting else words[part]
     if shared := [setting for setting in SHARED_BY_ALL if setting in changes]:
         raise UserError(f"{shared[0]} must be the same for all the variants. Give it as a flag.")
-    if "grid_size" in changes:
-        changes.setdefault("image_size", None)
-    if "drop_rows_from" in changes and "image_size" not in changes:
+    if "drop_rows_from" in changes and not changes.keys() & {"image_size", "grid_size"}:
         raise UserError("at the full size there are no rows to drop. Use half-size+drop-rows, say.")
-    if changes.get("epochs") == 0 and changes.get("router") in ("gumbel", "ste") and "router_epochs" not in changes:
-        raise UserError("a router that has learned nothing is a random one. Use random, or add +distil.")
     return changes

@@ -4,24 +4,29 @@ import argparse
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from quickvit.analysis.promise import Plan, photos_needed
 from quickvit.analysis.tradeoff import Point, markdown_table, write_plot
 from quickvit.checkpoint import Checkpoint
-from quickvit.data.dataset import load_datasets
+from quickvit.data.dataset import PhotoFolder, load_datasets
 from quickvit.data.summary import summarise
 from quickvit.files import write_text
 from quickvit.messages import UserError, notice
 from quickvit.runtime import Runtime, Team
 from quickvit.settings import Settings, checked_layer, load_settings
-from quickvit.training.accelerate import Accelerator, Search, make_student
+from quickvit.training.accelerate import MIN_SPEEDUP, Accelerator, Search, make_student
 from quickvit.training.outputs import run_beside
 from quickvit.training.run import check_folders
 from quickvit.training.source import load_pretrained
 
+RUN_FILES = ("best.pth", "last.pth")
 MAX_LOSS_RANGE = (0.05, 50)
 FROM_THE_RUN = ("val_fraction", "seed", "flip")  # so that val is what the original never trained on
 TEACHING = {"batch_size": 16, "frozen_fraction": 0.0, "layer_decay": 1.0, "max_grad_norm": 1.0, "weight_decay": 0.0}
+UNUSED = {"lr": 1.0, "linear_fit": False, "epochs": 1, "mae_weight": 0.0, "router_epochs": 0}  # whatever config.py says
 
 
 def run_accelerate(args: argparse.Namespace) -> None:
@@ -35,7 +40,8 @@ def run_accelerate(args: argparse.Namespace) -> None:
     if original.cascade:
         raise UserError(f"{weights} is already accelerated. Name the model that it was made from with --weights.")
     _check_output(out)
-    settings = _settings(args, weights, original, out)
+    run = run_beside(weights, original.classes) if weights.name in RUN_FILES else None
+    settings = _settings(args, run, out)
     runtime = Runtime.start(settings.run.device, settings.run.precision, team)
     student = make_student(original, load_pretrained(args.student))
 
@@ -45,28 +51,45 @@ def run_accelerate(args: argparse.Namespace) -> None:
         raise UserError(
             f"these photos and the model have different classes ({', '.join(changed[:10])}). Check --data-dir."
         )
-    if len(data.val) < (needed := photos_needed(max_loss)):
+    val = _unseen_photos(data.val, run)
+    if len(val) < (needed := photos_needed(max_loss)):
         raise UserError(
-            f"{len(data.val)} val photos cannot show that a loss is within --max-loss {args.max_loss:g}, so nothing was "
-            f"written. That takes at least {needed}, and twice as many give a faster model. Add some, or allow more."
+            f"{len(val)} val photos are too few to promise --max-loss {args.max_loss:g}, so nothing was written. That "
+            f"takes at least {needed}. Add photos that the model has never trained on, or allow more."
         )
 
-    search = Accelerator(original, data, settings, runtime).search(student, bool(args.student), max_loss)
+    accelerator = Accelerator(original, data.train, val, settings, runtime)
+    search = accelerator.search(student, bool(args.student), max_loss)
     page = _page(search, args.max_loss, str(runtime.device))
     print(page, end="", flush=True)
     if not (plan := search.chosen):
         raise UserError(f"nothing that is faster stays within --max-loss {args.max_loss:g}, so nothing was written.")
-    replace(search.taught, cascade=plan.looks, training=None).save(out)
-    write_text(out.with_name(f"{out.name}.md"), page)
-    write_plot(out.with_name(f"{out.name}.svg"), _points(search), "expected accuracy, and the least that is likely")
-    print(
-        f"\n{out}: {search.original_seconds / plan.seconds:.2f}x as fast, for an expected loss of "
-        f"{100 * plan.expected_loss:.2f} points."
+    fast = replace(search.taught, cascade=plan.looks, training=None)
+    scores, speed = accelerator.try_out(fast)
+    if (speedup := speed * search.original_seconds) < MIN_SPEEDUP:
+        raise UserError(f"on real photos, that runs only {speedup:.2f}x as fast here, so nothing was written.")
+    verdict = (
+        f"\n{out} is {speedup:.2f}x as fast, measured on val, for an expected loss of {100 * plan.expected_loss:.2f} "
+        f"points.\n\n- Before: val {search.original_scores}\n- After: val {scores}\n"
     )
+    fast.save(out)
+    write_text(out.with_name(f"{out.name}.md"), page + verdict)
+    write_plot(out.with_name(f"{out.name}.svg"), _points(search), "expected accuracy, down to the margin")
+    print(verdict, end="")
+    if data.is_imbalanced:
+        notice("The classes are imbalanced. The promise is about plain accuracy, so compare the balanced figures too.")
+
+
+def _unseen_photos(val: PhotoFolder, run: dict[str, Any] | None) -> PhotoFolder:
+    """Both models would get a photo right that they had learned, which would hide the loss."""
+    is_learned = np.isin(val.photos.facts["checksum"], (run or {}).get("trained_on", []))
+    if is_learned.any():
+        notice(f"Leaving out {is_learned.sum():,} val photos that the model was trained on.")
+    return val.subset(np.flatnonzero(~is_learned))
 
 
 def _check_output(out: Path) -> None:
-    if out.suffix.lower() != ".pth" or out.name.lower() in ("best.pth", "last.pth"):
+    if out.suffix.lower() != ".pth" or out.name.lower() in RUN_FILES:
         raise UserError(f"--out is {out}. Give it a name that ends in .pth, other than best.pth and last.pth.")
     if out.exists() and not Checkpoint.load(out).cascade:
         raise UserError(f"{out} is a trained model, which would be overwritten. Name another file with --out.")
@@ -74,16 +97,15 @@ def _check_output(out: Path) -> None:
     tempfile.TemporaryFile(dir=nearest).close()  # fail now, not after the search
 
 
-def _settings(args: argparse.Namespace, weights: Path, original: Checkpoint, out: Path) -> Settings:
-    run = run_beside(weights, original.classes)
+def _settings(args: argparse.Namespace, run: dict[str, Any] | None, out: Path) -> Settings:
     if run:
         known = {name: run["settings"][name] for name in (*FROM_THE_RUN, "cache_dir", "cache_gb")}
         known |= {"data_dir": run["data_dir"]} if Path(run["data_dir"]).is_dir() else {}
     else:
         known = {"flip": False}  # left and right may matter
-        notice("There is no last.pth beside these weights. Make sure that they were never trained on the val photos.")
+        notice("No last.pth tells what these weights were trained on. The promise holds only if val is new to them.")
     given = {name: value for name in ("data_dir", "device") if (value := getattr(args, name))}
-    values = known | TEACHING | checked_layer(given | {"output_dir": str(out.parent)}, "a flag")
+    values = known | TEACHING | UNUSED | checked_layer(given | {"output_dir": str(out.parent)}, "a flag")
     settings = load_settings(args.scripts / "config.py", resumed={"copy": values})
     check_folders(settings)
     return settings
@@ -104,14 +126,13 @@ def _page(search: Search, max_points: float, device: str) -> str:
 
     return (
         f"{markdown_table([cells(plan) for plan in search.plans])}\n\n"
-        f"The original gets {search.original_accuracy:.1%} of {search.val_photos:,} val photos right, at "
-        f"{1 / search.original_seconds:,.1f} photos/s on {device}. Losses are in points, and the one with the margin "
-        f"must be within {max_points:g}. The worst case is the speed if every photo needs both looks.\n"
+        f"The original runs {1 / search.original_seconds:,.1f} photos/s on {device}. Losses are in points, and the one "
+        f"with the margin must be within {max_points:g}. The worst case is the speed if every photo needs both looks.\n"
     )
 
 
 def _points(search: Search) -> dict[str, list[Point]]:
-    accuracy = search.original_accuracy
+    accuracy = search.original_scores.accuracy
     series = {"the original": [Point(1 / search.original_seconds, accuracy, accuracy, accuracy)]}
     for plan in search.plans:
         name = ", then ".join(map(str, plan.looks)) + (" (chosen)" if plan is search.chosen else "")

@@ -1,6 +1,7 @@
 """`tools.py sweep`: each variant is an ordinary run of train.py, in a folder of its own."""
 
 import argparse
+import gc
 import json
 import runpy
 import sys
@@ -11,9 +12,12 @@ from typing import Any
 from urllib.parse import quote
 
 import numpy as np
+import torch
 
 from quickvit.analysis.sweep import measure_rows, native_size_warning, write_sweep
 from quickvit.analysis.variants import BASELINE, DEFAULT_VARIANTS, variant_changes
+from quickvit.checkpoint import Checkpoint
+from quickvit.data.cache import digest
 from quickvit.data.dataset import load_datasets
 from quickvit.data.preprocess import View
 from quickvit.files import write_text
@@ -35,14 +39,16 @@ def run_sweep(args: argparse.Namespace) -> None:
     folder = Path(base.run.output_dir) / "sweep"
     names = args.variants or (earlier["variants"] if args.resume else DEFAULT_VARIANTS)
     folders = {name: folder / quote(name, safe="+=") for name in (BASELINE, *names)}
-    variants, shapes = _plan(base, folders, args.scripts / "config.py")
+    start = load_pretrained(base.model.pretrained)
+    variants, shapes = _plan(base, start, folders, args.scripts / "config.py")
     device = choose_device(base.run.device)
 
     check_folders(base)
     data = load_datasets(base.data, View(shapes[BASELINE].image_size, base.view.crop_fraction), base.training.seed)
     if "test" not in data.splits and any(v.training.seed != base.training.seed for v in variants.values()):
         raise UserError("another seed can hold out other photos, so comparing seeds needs a test folder. Add one.")
-    record = {"settings": base.flat(), "photos": data.signature, "variants": list(names)}
+    record: dict[str, Any] = {"settings": base.flat(), "photos": data.signature, "variants": list(names)}
+    record["pretrained weights"] = start and digest(start.model["norm.weight"].tolist())
     _check_unchanged(record, earlier, folder)
     native_side = round(np.median(data.train.photos.facts["size"].min(axis=1)) * base.view.crop_fraction)
     if warning := native_size_warning({name: shape.image_size for name, shape in shapes.items()}, native_side):
@@ -73,7 +79,10 @@ def _base_settings(args: argparse.Namespace) -> tuple[Settings, dict[str, Any]]:
     def load(underneath: dict[str, Any]) -> Settings:
         config = args.scripts / "config.py"
         settings = load_settings(config, args.preset, args.config, flags, {"copy": underneath})
-        return _with(config, settings, for_variants)
+        same_for_all = {"patch_dropout": 0.0}  # the variants that drop patches could not have it
+        return load_settings(
+            config, resumed={"copy": settings.flat() | same_for_all | checked_layer(for_variants, "a flag")}
+        )
 
     base = load({})
     record = Path(base.run.output_dir) / "sweep" / "sweep.json"
@@ -83,30 +92,24 @@ def _base_settings(args: argparse.Namespace) -> tuple[Settings, dict[str, Any]]:
     return load(earlier["settings"] | {"output_dir": base.run.output_dir}) if args.resume else base, earlier
 
 
-def _with(config: Path, settings: Settings, changes: dict[str, Any]) -> Settings:
-    return load_settings(config, resumed={"copy": settings.flat() | checked_layer(changes, "a flag")})
-
-
 def _plan(
-    base: Settings, folders: dict[str, Path], config: Path
+    base: Settings, start: Checkpoint | None, folders: dict[str, Path], config: Path
 ) -> tuple[dict[str, Settings], dict[str, Architecture]]:
     """Every variant is checked now, so that a mistake in the last does not wait for hours."""
 
-    def shape_of(settings: Settings) -> Architecture:
-        start = load_pretrained(settings.model.pretrained)
-        return choose_architecture(settings.model, start.architecture if start else None)
-
-    shape, baseline_weights = shape_of(base), folders[BASELINE] / "best.pth"
+    shape = choose_architecture(base.model, start.architecture if start else None)
+    baseline_weights = folders[BASELINE] / "best.pth"
+    sources = {base.model.pretrained: start.architecture if start else None, str(baseline_weights): shape}
     if shape.drops_patches or base.view.drop_rows_from:
         raise UserError("the baseline must see all its patches. Put that in a variant: --variants merge_tokens=8, say.")
     variants, shapes = {}, {}
     for name, folder in folders.items():
         try:
             changes = variant_changes(name, base, shape, baseline_weights) | {"output_dir": str(folder)}
-            variants[name] = settings = _with(config, base, changes)
-            from_baseline = settings.model.pretrained in (base.model.pretrained, str(baseline_weights))
-            is_known = from_baseline and settings.model.pretrained
-            shapes[name] = choose_architecture(settings.model, shape) if is_known else shape_of(settings)
+            variants[name] = settings = load_settings(config, flags=changes, resumed={"copy": base.flat()})
+            if (source := settings.model.pretrained) not in sources:
+                sources[source] = other.architecture if (other := load_pretrained(source)) else None
+            shapes[name] = choose_architecture(settings.model, sources[source])
         except UserError as error:
             raise UserError(f"in variant {name}, {error}") from error
     return variants, shapes
@@ -114,14 +117,17 @@ def _plan(
 
 def _check_unchanged(record: dict[str, Any], earlier: dict[str, Any], folder: Path) -> None:
     """Rows from other settings or other photos must never share a table."""
-    if not any(folder.glob("*/last.pth")) or not earlier:
+    if not any(folder.glob("*/*.pth")) or not earlier:
         return
     remedy = "Use another --output-dir, or delete that folder."
     for name, before in earlier["settings"].items():
         if name not in FREE_TO_CHANGE and (now := record["settings"].get(name, before)) != before:
             raise UserError(f"the sweep in {folder} has {name} {before}, not {now}. Add --resume to go on. {remedy}")
-    if earlier["photos"] != record["photos"]:
-        raise UserError(f"the photos have changed since the sweep in {folder} began. {remedy}")
+    for name in ("photos", "pretrained weights"):
+        if earlier[name] != record[name]:
+            raise UserError(f"the {name} have changed since the sweep in {folder} began. {remedy}")
+    if not any((folder / BASELINE).glob("*.pth")):
+        raise UserError(f"the baseline in {folder} is gone, and other variants may be made from it. {remedy}")
 
 
 def _train(script: Path, settings: Settings) -> None:
@@ -134,3 +140,6 @@ def _train(script: Path, settings: Settings) -> None:
             runpy.run_path(str(script))["main"](argv)
     except Stopped as stop:
         raise Stopped("Stopped and saved. To go on, run the same command again.") from stop
+    torch.compiler.reset()  # or the later variants would pass the limit on compiling, and find the GPU full
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -27,8 +27,9 @@ class CascadeEngine:
         probabilities = np.empty((len(pixels), len(self.classes)), np.float32)
         unsure = np.arange(len(pixels))
         for engine, threshold in self.looks:
-            for batch in np.array_split(unsure, math.ceil(len(unsure) / engine.batch_size)):
-                probabilities[batch] = engine(pixels[batch])
+            chosen = pixels if len(unsure) == len(pixels) else pixels[unsure]  # on a GPU, a copy can outlast the look
+            batches = np.array_split(chosen, math.ceil(len(chosen) / engine.batch_size))
+            probabilities[unsure] = np.concatenate([engine(batch) for batch in batches])
             if not len(unsure := unsure[sureness(probabilities[unsure]) < threshold]):
                 break
         return probabilities

@@ -65,23 +65,16 @@ def export_model(checkpoint: Checkpoint, kind: str, data_dir: str | None, out: P
 
     notice(f"Exporting in {kind}, and checking on {origin}.")
     calibration, pixels = (pixels[::2], pixels[1::2].contiguous()) if kind == "int8" else (None, pixels)
-    engine = open_engine(checkpoint, "cpu")
-    expected = np.concatenate([engine(batch.numpy()) for batch in pixels.split(8)])
     looks = [checkpoint.at_look(look) for look in checkpoint.cascade] or [checkpoint]
-    model, *second = (_to_onnx(look, kind, calibration) for look in looks)
-    if second:
+    models = [_to_onnx(look, kind, calibration) for look in looks]
+    if len(looks) > 1:
         from quickvit.inference.cascade_graph import join_looks
 
-        model = join_looks(model, second[0], checkpoint.cascade[0].threshold)
-    metadata = {
-        "format_version": FORMAT_VERSION,
-        "classes": checkpoint.classes,
-        "preprocessing": asdict(checkpoint.preprocessing),
-        "temperature": engine.temperature,
-    }
-    model.metadata_props.add(key=METADATA_KEY, value=json.dumps(metadata))
-    contents, chooses = model.SerializeToString(), bool(second) or looks[0].architecture.drops_patches
-    agreement = _check(OnnxEngine(contents), pixels.numpy(), expected, kind, chooses)
+        # The second look is also checked alone, since few of these photos may reach it in the whole.
+        _check(_serialise(models[1], looks[1]), looks[1], pixels.numpy(), kind)
+        models[0] = join_looks(models[0], models[1], checkpoint.cascade[0].threshold)
+    contents = _serialise(models[0], checkpoint)
+    agreement = _check(contents, checkpoint, pixels.numpy(), kind)
     with atomic_write(out) as file:
         file.write(contents)
     return f"{agreement} on {len(pixels)} {origin}"
@@ -115,8 +108,22 @@ def _to_onnx(checkpoint: Checkpoint, kind: str, calibration: torch.Tensor | None
     return model
 
 
-def _check(engine: OnnxEngine, pixels: np.ndarray, expected: np.ndarray, kind: str, chooses: bool) -> str:
-    """Where a model `chooses` tokens or looks, rounding can tip a close choice, so a few photos may differ by more."""
+def _serialise(model: Any, checkpoint: Checkpoint) -> bytes:
+    metadata = {
+        "format_version": FORMAT_VERSION,
+        "classes": checkpoint.classes,
+        "preprocessing": asdict(checkpoint.preprocessing),
+        "temperature": (checkpoint.cascade or [checkpoint])[0].temperature,
+    }
+    model.metadata_props.add(key=METADATA_KEY, value=json.dumps(metadata))
+    return model.SerializeToString()
+
+
+def _check(contents: bytes, checkpoint: Checkpoint, pixels: np.ndarray, kind: str) -> str:
+    engine, reference = OnnxEngine(contents), open_engine(checkpoint, "cpu")
+    expected = np.concatenate([reference(batch) for batch in np.split(pixels, range(8, len(pixels), 8))])
+    # Where a model chooses tokens or looks, rounding can tip a close choice, so a few photos may differ by more.
+    chooses = bool(checkpoint.cascade) or checkpoint.architecture.drops_patches
 
     def gap(ours: np.ndarray, theirs: np.ndarray) -> float:
         return np.quantile(np.abs(ours - theirs).max(axis=1), AGREEING_SHARE if chooses else 1, method="lower")

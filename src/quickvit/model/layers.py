@@ -106,11 +106,3 @@ class EncoderBlock(nn.Module):
         if thinner:
             tokens = thinner.thin(tokens)
         return tokens + self.ls2(self.mlp(self.norm2(tokens)))
-
-
-def draw_weights(model: nn.Module) -> None:
-    """Draw the starting weights. Small ones make each block begin close to doing nothing."""
-    for module in model.modules():
-        if isinstance(module, nn.Linear):
-            nn.init.normal_(module.weight, std=0.02)
-            nn.init.zeros_(module.bias)

@@ -1,10 +1,18 @@
-"""Fitting learned positions to another image size."""
+"""Positions: fitting learned ones to another image size, and fixed ones made of waves."""
 
 import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+def wave_positions(grid_size: int, dim: int) -> Tensor:
+    """[1, 1 + G * G, dim]: sines and cosines of each patch's row and column, at many speeds. CLS gets zeros."""
+    speeds = 10_000 ** -torch.linspace(0, 1, math.ceil(dim / 4))
+    angles = torch.cartesian_prod(*[torch.arange(grid_size)] * 2)[..., None] * speeds  # [G * G, 2, dim / 4]
+    waves = torch.cat([angles.sin(), angles.cos()], dim=2).flatten(1)[:, :dim]
+    return F.pad(waves, (0, 0, 1, 0))[None]
 
 
 def resample_positions(positions: Tensor, grid_size: int) -> Tensor:

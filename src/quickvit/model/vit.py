@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from quickvit.model.architecture import Architecture
-from quickvit.model.layers import EncoderBlock, PatchEmbed, draw_weights
+from quickvit.model.layers import EncoderBlock, PatchEmbed
 from quickvit.tokens.dropout import PatchDropout
 from quickvit.tokens.router import make_router
 from quickvit.tokens.thinner import Thinner
@@ -29,8 +29,12 @@ class VisionTransformer(nn.Module):
         self.patch_drop = PatchDropout()
 
     def initialise(self, position_std: float) -> None:
+        """Draw the starting weights. Small ones make each block begin close to doing nothing."""
         nn.init.normal_(self.pos_embed, std=position_std)
-        draw_weights(self)
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                nn.init.normal_(module.weight, std=0.02)
+                nn.init.zeros_(module.bias)
 
     def embed(self, images: Tensor) -> Tensor:
         """[B, 3, 224, 224] -> [B, 1 + 196, D]"""

@@ -8,12 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quickvit.analysis.cost import multiply_adds
+from quickvit.analysis.metrics import Scores
 from quickvit.analysis.promise import Plan, Trial, best_plan, make_trial
-from quickvit.analysis.speed import photos_per_second
+from quickvit.analysis.speed import photos_per_second, timed_pass
 from quickvit.checkpoint import Checkpoint, Look
-from quickvit.data.dataset import Datasets
-from quickvit.data.loader import Loader
+from quickvit.data.dataset import PhotoFolder
+from quickvit.data.loader import Loader, in_batches
 from quickvit.data.normalise import Normalise
+from quickvit.inference.cascade import open_engine
 from quickvit.messages import UserError, notice
 from quickvit.runtime import Runtime, photos_per_pass
 from quickvit.settings import Settings
@@ -36,8 +38,7 @@ class Search:
     taught: Checkpoint
     plans: list[Plan]  # the best that starts with each look, fastest first
     original_seconds: float
-    original_accuracy: float
-    val_photos: int
+    original_scores: Scores
 
     @property
     def chosen(self) -> Plan | None:
@@ -67,12 +68,14 @@ def make_student(original: Checkpoint, backbone: Checkpoint | None) -> Checkpoin
 
 
 class Accelerator:
-    def __init__(self, original: Checkpoint, data: Datasets, settings: Settings, runtime: Runtime) -> None:
+    def __init__(
+        self, original: Checkpoint, train: PhotoFolder, val: PhotoFolder, settings: Settings, runtime: Runtime
+    ) -> None:
         self.original, self.settings, self.runtime = original, settings, runtime
-        some = np.random.default_rng(settings.training.seed).permutation(len(data.val))[:MAX_VAL_PHOTOS]
-        val = data.val.subset(np.sort(some))
-        self.labels = torch.from_numpy(val.labels)
-        self.train, self.val = Loader(data.train.photos, runtime), Loader(val.photos, runtime)
+        some = np.random.default_rng(settings.training.seed).permutation(len(val))[:MAX_VAL_PHOTOS]
+        val = val.subset(np.sort(some))
+        self.classes, self.labels = val.classes, torch.from_numpy(val.labels)
+        self.train, self.val = Loader(train.photos, runtime), Loader(val.photos, runtime)
 
     def search(self, student: Checkpoint, is_new_backbone: bool, max_loss: float) -> Search:
         notice(
@@ -95,8 +98,16 @@ class Accelerator:
         speeds = photos_per_second(models, self.settings.run.device, rounds=3)
         trials = [self._trial(taught, look, 1 / speeds[look]) for look in shares]
         plans = sorted((best_plan(trial, trials, max_loss) for trial in trials), key=lambda plan: plan.seconds)
-        accuracy = (self.original_logits.argmax(dim=1) == self.labels).double().mean().item()
-        return Search(taught, plans, 1 / speeds[None], accuracy, len(self.labels))
+        return Search(taught, plans, 1 / speeds[None], self._scores(self.original_logits.softmax(dim=1).numpy()))
+
+    def try_out(self, fast: Checkpoint) -> tuple[Scores, float]:
+        """The finished model on val, as inference will run it, and its photos a second."""
+        engine, photos = open_engine(fast, self.settings.run.device), self.val.photos
+        probabilities, speed = timed_pass(engine, photos.read(in_batches(np.arange(len(photos)), engine.batch_size)))
+        return self._scores(probabilities), speed
+
+    def _scores(self, probabilities: np.ndarray) -> Scores:
+        return Scores(self.classes, self.val.photos.paths, self.labels.numpy(), probabilities)
 
     def _looks_to_teach(self, student: Checkpoint, max_loss: float) -> dict[Look, float]:
         """Each look, with its share of the updates. The scout counts multiply-adds; the final choice goes by time."""

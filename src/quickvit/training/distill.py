@@ -44,15 +44,17 @@ class Imitation(nn.Module):
             seen = student.at_look(look)
             shell = seen.build_model()  # lends its shape and its code; the weights will be self.model's
             shell.set_submodule("head", nn.Identity())
-            self.views[look] = Normalise(seen.preprocessing).to(runtime.device), shell
+            # Resampling the positions is linear. As a matrix, it has a gradient on every device.
+            resample = resample_positions(torch.eye(self.model.pos_embed.shape[1])[None], shell.shape.grid_size)
+            self.views[look] = Normalise(seen.preprocessing).to(runtime.device), resample.to(runtime.device), shell
 
     def forward(self, frames: Tensor, draws: Tensor, photos: Tensor, weights: Tensor) -> Tensor:
-        normalise, shell = self.views[self.look]
+        normalise, resample, shell = self.views[self.look]
         images = normalise(augment(frames, draws, self.view_size, jitter=False))
         backbone: dict[str, Tensor] = {
             name: value for name, value in self.model.named_parameters() if not name.startswith("head.")
         }
-        backbone["pos_embed"] = resample_positions(self.model.pos_embed, shell.shape.grid_size)
+        backbone["pos_embed"] = resample @ self.model.pos_embed
         with self.runtime.autocast():
             features = torch.func.functional_call(shell, backbone, images).float()
         answers = (self.logits[photos] / SOFTENING).softmax(dim=1)

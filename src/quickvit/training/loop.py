@@ -71,12 +71,15 @@ class Trainer:
         self.total_updates = self.settings.training.epochs * self.updates_per_epoch
         compiled = should_compile(self.settings, self.runtime, self.total_updates - self.updates_done)
         self.objective, self.teacher = Objective(model, preprocessing, self.settings, self.runtime), run.teacher
-        if decoder := self.objective.decoder:
-            add_to_optimizer(optimizer, decoder, self.settings.training)
+        training, decoder = self.settings.training, self.objective.decoder
+        for part in filter(None, (model.router, decoder)):
+            add_to_optimizer(optimizer, part, training.router_lr / self.peak_lr, training.weight_decay)
         self.step = Step(self.objective, optimizer, self.settings, self.runtime, model.shape.num_patches, compiled)
+        self.trained_on = torch.from_numpy(data.train.photos.facts["checksum"].astype("int64"))
         self.best_val_logits: Tensor | None = None
         if saved:
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
+            self.trained_on = torch.cat([self.trained_on, saved.get("trained_on", self.trained_on)]).unique()
             if decoder:
                 decoder.load_state_dict(saved["decoder"])
             if saved["scaler"]:
@@ -237,6 +240,7 @@ class Trainer:
             "settings": self.settings.flat(),
             "overrides": self.settings.overrides,
             "data": self.data.signature,
+            "trained_on": self.trained_on,
             "data_dir": os.path.abspath(self.settings.data.data_dir),
             "processes": self.team.size,
         }

@@ -19,7 +19,7 @@ def make_optimizer(model: VisionTransformer, settings: TrainingSettings) -> torc
         layer = _layer_of(name, depth)
         if frozen_blocks and layer <= frozen_blocks:
             parameter.requires_grad_(False)
-        else:
+        elif not name.startswith("router."):  # the trainer adds a router, at its own lr
             decay = settings.weight_decay if parameter in matrices else 0.0
             groups[settings.layer_decay ** (depth + 1 - layer), parameter in matrices, decay].append(parameter)
     return torch.optim.AdamW(
@@ -28,14 +28,13 @@ def make_optimizer(model: VisionTransformer, settings: TrainingSettings) -> torc
     )
 
 
-def add_to_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, settings: TrainingSettings) -> None:
-    """For a part that exists only in training."""
+def add_to_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, lr_scale: float, weight_decay: float) -> None:
     matrices = _matrices(module)
     for is_matrix in (True, False):
-        params = [parameter for parameter in module.parameters() if (parameter in matrices) == is_matrix]
-        optimizer.add_param_group(
-            {"params": params, "lr_scale": 1.0, "weight_decay": settings.weight_decay * is_matrix}
-        )
+        if params := [parameter for parameter in module.parameters() if (parameter in matrices) == is_matrix]:
+            optimizer.add_param_group(
+                {"params": params, "lr_scale": lr_scale, "weight_decay": weight_decay * is_matrix}
+            )
 
 
 def _matrices(model: nn.Module) -> set[torch.Tensor]:
@@ -44,7 +43,7 @@ def _matrices(model: nn.Module) -> set[torch.Tensor]:
 
 
 def _layer_of(name: str, depth: int) -> int:
-    """0 for the embeddings, 1 to depth for the blocks, and depth + 1 for the router and what follows them."""
+    """0 for the embeddings, 1 to depth for the blocks, and depth + 1 for what follows them."""
     if name.startswith("blocks."):
         return int(name.split(".")[1]) + 1
     return 0 if name.startswith(("patch_embed", "cls_token", "pos_embed")) else depth + 1

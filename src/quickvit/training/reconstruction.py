@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from quickvit.model.architecture import Architecture
-from quickvit.model.layers import EncoderBlock, draw_weights
+from quickvit.model.layers import EncoderBlock
+from quickvit.model.position import wave_positions
 
 BLOCKS_READ = 2  # the decoder gets the kept tokens as this many blocks have left them
 HEAD_DIM = 64
@@ -21,12 +22,11 @@ class Decoder(nn.Module):
         heads = max(1, round(model.embed_dim * 2 / 3 / HEAD_DIM))
         dim = min(heads * HEAD_DIM, model.embed_dim)
         self.shape = replace(model, embed_dim=dim, num_heads=heads, depth=max(1, model.depth // 3), layer_scale=False)
-        self.read = nn.Sequential(nn.LayerNorm(model.embed_dim), nn.Linear(model.embed_dim, dim))
+        self.read = nn.Linear(model.embed_dim, dim)  # with no norm, which would hide the router's gate from the loss
         self.mask_token = nn.Parameter(torch.zeros(1, 1, dim))  # stands in for every dropped patch
-        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + model.num_patches, dim))
+        self.pos_embed = nn.Buffer(wave_positions(model.grid_size, dim))  # fixed, so blanks know their place at once
         self.blocks = nn.Sequential(*(EncoderBlock(self.shape, 0.0, 0.0) for _ in range(self.shape.depth)))
         self.draw = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 3 * model.patch_size**2))
-        draw_weights(self)
 
     def forward(self, tokens: Tensor, kept: Tensor, images: Tensor) -> Tensor:
         """Kept tokens [B, 1 + K, D] and their indices -> [B]: the mean squared error over the dropped patches."""
