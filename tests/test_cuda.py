@@ -62,3 +62,22 @@ def test_half_precision_and_the_captured_graph_agree_with_the_cpu(trained):
     for results in (gpu.predict(photos), [gpu.predict(photo) for photo in photos]):
         assert [result.probabilities["cat"] for result in results] == pytest.approx(expected, abs=0.01)
     assert gpu.engine.captured
+
+
+@pytest.mark.parametrize(
+    "flags", [{"router": "ste", "mae_weight": 1}, {"merge_tokens": 4}, {"prune_keep": 0.5}], ids=str
+)
+def test_dropping_patches_compiles_and_is_captured(clone, data, flags):
+    torch.compiler.reset()
+    assert "Compiling failed" not in clone.train(device="cuda", compile="on", epochs=6, depth=3, **flags).err
+    classifier, photos = Classifier.load("weights/best.pth", "cuda"), sorted(data.glob("val/*/*"))
+    assert [classifier.predict(photo).label for photo in photos] == [photo.parent.name for photo in photos]
+    assert classifier.engine.captured
+
+
+def test_accelerate_finds_a_faster_model(clone):
+    write_set("data", train=300, val=150)
+    clone.train(device="cuda", image_size=224, patch_size=8, embed_dim=128, depth=6, lr=5e-4, batch_size=32)
+    outcome = clone.run("tools", "accelerate", device="cuda", max_loss=5)
+    assert outcome.status == 0, outcome.err
+    assert clone.run("tools", "evaluate", "data/val", "--json", weights="weights/fast.pth").records[0]["accuracy"] > 0.9

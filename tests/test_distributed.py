@@ -36,3 +36,13 @@ def test_two_processes_equal_one(clone):
     assert pair.out == alone.out
     assert pair.err.count("epoch 1/2") == 1
     assert json.loads(Path("syncs1").read_text()) == [0, 1, 0, 1, 1] * 2
+
+
+@pytest.mark.usefixtures("no_report")
+def test_two_processes_teach_and_train_a_router_as_one_does(clone, data, trained):
+    flags = {"router": "ste", "mae_weight": 1, "router_epochs": 1, "teacher": trained / "weights/best.pth"}
+    pair = clone.launch(TORCHRUN, "train", **flags, output_dir="pair")
+    assert pair.status == 0, pair.err
+    clone.train(**flags, accumulation_steps=2)
+    for row, same in zip(history_in("pair"), history_in("weights"), strict=True):
+        assert (row["train_loss"], row["val_loss"]) == pytest.approx((same["train_loss"], same["val_loss"]), abs=1e-3)

@@ -45,7 +45,7 @@ class Objective(nn.Module):
     def classify_and_redraw(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The logits, and each photo's error in redrawing its dropped patches, from one pass."""
         model = self.model
-        assert model.router and self.decoder
+        assert model.router is not None and self.decoder is not None
         early = min(BLOCKS_READ, model.shape.depth - 1)  # the last block leaves only the CLS token
         tokens, kept = model.router(model.embed(images))
         tokens = model.encode(tokens, part=slice(early))
