@@ -26,7 +26,7 @@ from quickvit.training.scoring import run_over
 MAX_VAL_PHOTOS = 2000
 SCOUTED_GRIDS = (1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4)  # shares of the original's grid
 SCOUTING_SLACK = 2.0  # teaching will cut a view's loss, so the scout allows this many times the user's
-TEACHING_PASSES = 2.5  # what teaching may cost, in passes of the original over the training photos; finetune costs 3.5
+TEACHING_PASSES = 2.0  # what teaching may cost, in passes of the original over the training photos; finetune costs 3.5
 MAX_EPOCHS = 10
 CLOSE_LOOK_SHARE = 0.1  # of the updates: enough for the larger views not to be forgotten
 PRUNE_KEEP = 0.7
