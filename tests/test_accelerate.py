@@ -116,7 +116,8 @@ def test_only_the_unsure_get_a_second_look_whatever_shares_their_batch(clone, ca
     np.testing.assert_allclose([probabilities("fast.pth", [photo])[0] for photo in photos], expected, atol=1e-5)
     for index, grid in ((is_unsure.argmin(), 2), (is_unsure.argmax(), 4)):
         assert clone.run("infer", photos[index], weights="fast.pth", patches=f"{grid}", attention="maps").status == 0
-        assert Image.open(next(Path(f"{grid}").iterdir())).width == 24 * grid
+        is_outline = (np.array(Image.open(next(Path(f"{grid}").iterdir()))) == 255).all(axis=2)
+        assert is_outline[:, 224 // 4].any() == (grid == 4)
     clone.run("infer", photos[0], weights="fast.pth", image_size=8).fails_with("chosen its own")
 
 

@@ -180,7 +180,7 @@ def test_the_pictures_show_what_the_model_got(clone, data):
     assert np.ptp(np.array(Image.open("weights/samples.png")), axis=2).max() == 0
     Image.new("RGB", (20, 20), (255, 200, 0)).save("flat.png")
     clone.run("infer", "flat.png", patches=".")
-    centres = np.array(Image.open("flat.patches.png"))[12::24, 12::24].reshape(16, 3)
+    centres = np.array(Image.open("flat.patches.png"))[28::56, 28::56].reshape(16, 3)
     assert sorted(map(tuple, centres.tolist())) == [(38,) * 3] * 12 + [(194,) * 3] * 4
 
 

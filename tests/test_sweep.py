@@ -67,6 +67,8 @@ def test_a_stopped_sweep_goes_on_where_it_was(clone, data, monkeypatch):
         "ste": "5",
         "random+lr=0.01": "5",
     }
+    assert clone.run("tools", "sweep", "--variants", "merge+untrained", keep_ratio=0.25, seed=3).status == 0
+    assert list(rows()) == ["baseline", "ste", "random+lr=0.01", "merge+untrained"]
     for file in Path("weights/sweep").glob("*/last.pth"):
         file.unlink()
     clone.run("tools", "sweep", "--resume", lr=0.1).fails_with("has lr 0.003, not 0.1")

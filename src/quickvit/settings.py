@@ -228,7 +228,7 @@ def _check_together(values: dict[str, Any], chosen: dict[str, Any]) -> None:
     if values["router_epochs"] and not (values["teacher"] or pretrained):
         raise UserError("router_epochs needs trained weights to learn from. Set teacher or pretrained.")
     if router in ("gumbel", "ste") and not (values["epochs"] or values["router_epochs"]):
-        raise UserError("with epochs at 0, the router would learn nothing. Set epochs or router_epochs, or use random.")
+        raise UserError("with no epochs of training, the router would learn nothing. Set router_epochs, or use random.")
     if not values["epochs"] and values["mae_weight"]:
         raise UserError("mae_weight has no effect, since epochs is 0. Leave one out.")
     if not values["router_epochs"] and chosen.get("teacher"):

@@ -45,7 +45,7 @@ class Row:
             "GMACs": f"{self.gmacs:.3g}",
             "Images/s": f"{self.images_per_second:,.1f} ({self.speedup:.2f}x)",
             "Accuracy, %": with_interval(self.accuracy, self.accuracy_low, self.accuracy_high),
-            "Change, points": "" if self.variant == BASELINE else change if is_clear else f"none: {change}",
+            "Change, points": "" if self.variant == BASELINE else change if is_clear else f"{change}, unclear",
             "Best epoch": str(self.best_epoch),
             "Overlap": "" if self.router_overlap is None else f"{self.router_overlap:.1%}",
         }
@@ -108,7 +108,7 @@ def write_sweep(folder: Path, rows: list[Row], warning: str, device: str) -> str
     split, images = rows[0].split, rows[0].images
     notes = [
         f"Accuracy is on {images:,} {split} photos{', which also chose each best epoch' if split == 'val' else ''}. "
-        "Brackets hold 95% intervals. A change is worked out photo by photo, and counts as none if its interval holds "
+        "Brackets hold 95% intervals. A change is worked out photo by photo, and is unclear if its interval holds "
         f"0. It leaves out the luck of the seed. Epoch 0 means that the blocks were not trained. "
         f"Speed is of the model alone on {device}, at its best batch size.",
         *filter(None, [warning]),

@@ -16,7 +16,7 @@ class Point(NamedTuple):
 
 
 def with_interval(share: float, low: float, high: float, sign: str = "") -> str:
-    return "{} ({} to {})".format(*(f"{100 * value:{sign}.1f}" for value in (share, low, high)))
+    return "{} ({} to {})".format(*(f"{100 * value:{sign}z.1f}" for value in (share, low, high)))
 
 
 def markdown_table(rows: list[dict[str, str]]) -> str:

@@ -32,6 +32,8 @@ def variant_changes(name: str, base: Settings, shape: Architecture, baseline_wei
         "prune": {"prune_keep": 0.7},
         "untrained": {"pretrained": str(baseline_weights), "epochs": 0, "linear_fit": False},
     }
+    if "," in name:
+        raise UserError("there is a comma. Put spaces between variants, and + between the parts of one.")
     changes: dict[str, Any] = {}
     for part in name.split("+"):
         setting, is_setting, value = part.partition("=")

@@ -63,11 +63,16 @@ def run_accelerate(args: argparse.Namespace) -> None:
     page = _page(search, args.max_loss, str(runtime.device))
     print(page, end="", flush=True)
     if not (plan := search.chosen):
-        raise UserError(f"nothing that is faster stays within --max-loss {args.max_loss:g}, so nothing was written.")
+        raise UserError(
+            f"nothing {MIN_SPEEDUP}x as fast is within --max-loss {args.max_loss:g}, so nothing was written."
+        )
     fast = replace(search.taught, cascade=plan.looks, training=None)
     scores, speed = accelerator.try_out(fast)
     if (speedup := speed * search.original_seconds) < MIN_SPEEDUP:
-        raise UserError(f"on real photos, that runs only {speedup:.2f}x as fast here, so nothing was written.")
+        raise UserError(
+            f"timed on val, that is {speedup:.2f}x as fast. It takes {MIN_SPEEDUP}x to be worth the loss, so nothing was "
+            "written. Allow more, or try export --int8."
+        )
     verdict = (
         f"\n{out} is {speedup:.2f}x as fast, measured on val, for an expected loss of {100 * plan.expected_loss:.2f} "
         f"points.\n\n- Before: val {search.original_scores}\n- After: val {scores}\n"
@@ -121,7 +126,7 @@ def _page(search: Search, max_points: float, device: str) -> str:
             "Expected loss": f"{100 * plan.expected_loss:.2f}",
             "With margin": f"{100 * plan.loss_bound:.2f}",
             "On val": f"{100 * plan.val_loss:.2f}",
-            "Verdict": "chosen" if plan is search.chosen else "slower" if plan.is_within else "loses too much",
+            "Verdict": "chosen" if plan is search.chosen else "within the loss" if plan.is_within else "loses too much",
         }
 
     return (

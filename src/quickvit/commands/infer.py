@@ -123,6 +123,8 @@ def painter(classifier: Classifier, kind: str, rollout: bool = False) -> Callabl
 def picture_output(classifier: Classifier, kind: str, folder: Path, rollout: bool = False) -> Output:
     if not (paint := painter(classifier, kind, rollout)):
         raise UserError(f"--{kind} needs the .pth checkpoint, not an exported model. Name it with --weights.")
+    if folder.suffix.lower() in (".png", ".jpg") and not folder.is_dir():
+        raise UserError(f"--{kind} takes a folder, in which each photo gets a picture. Try --{kind} pictures.")
     folder.mkdir(parents=True, exist_ok=True)
     used: Counter[str] = Counter()
 
@@ -131,6 +133,10 @@ def picture_output(classifier: Classifier, kind: str, folder: Path, rollout: boo
             stem = os.fsencode(Path(result.path).stem)[:200].decode(errors="ignore")
             used[stem.casefold()] += 1  # cat/1.jpg and dog/1.jpg both get a picture
             number = f"-{count}" if (count := used[stem.casefold()]) > 1 else ""
-            paint(classifier.view.pixels(result.path)).save(folder / f"{stem}.{kind}{number}.png", compress_level=1)
+            paint(classifier.view.pixels(result.path)).save(
+                file := folder / f"{stem}.{kind}{number}.png", compress_level=1
+            )
+            if number:
+                notice(f"{file} shows {result.path}.")
 
     return save

@@ -37,8 +37,9 @@ def run_sweep(args: argparse.Namespace) -> None:
         raise UserError("a sweep runs in one process. Start it with python, not torchrun.")
     base, earlier = _base_settings(args)
     folder = Path(base.run.output_dir) / "sweep"
-    names = args.variants or (earlier["variants"] if args.resume else DEFAULT_VARIANTS)
-    folders = {name: folder / quote(name, safe="+=") for name in (BASELINE, *names)}
+    names = [name for name in earlier.get("variants", []) if args.resume or _is_done(_place(folder, name))]
+    names += args.variants or ([] if args.resume else DEFAULT_VARIANTS)
+    folders = {name: _place(folder, name) for name in (BASELINE, *names)}
     start = load_pretrained(base.model.pretrained)
     variants, shapes = _plan(base, start, folders, args.scripts / "config.py")
     device = choose_device(base.run.device)
@@ -47,7 +48,7 @@ def run_sweep(args: argparse.Namespace) -> None:
     data = load_datasets(base.data, View(shapes[BASELINE].image_size, base.view.crop_fraction), base.training.seed)
     if "test" not in data.splits and any(v.training.seed != base.training.seed for v in variants.values()):
         raise UserError("another seed can hold out other photos, so comparing seeds needs a test folder. Add one.")
-    record: dict[str, Any] = {"settings": base.flat(), "photos": data.signature, "variants": list(names)}
+    record: dict[str, Any] = {"settings": base.flat(), "photos": data.signature, "variants": list(folders)[1:]}
     record["pretrained weights"] = start and digest(start.model["norm.weight"].tolist())
     _check_unchanged(record, earlier, folder)
     native_side = round(np.median(data.train.photos.facts["size"].min(axis=1)) * base.view.crop_fraction)
@@ -59,7 +60,7 @@ def run_sweep(args: argparse.Namespace) -> None:
     try:
         write_text(folder / "sweep.json", json.dumps(record, indent=2) + "\n")
         for number, (name, settings) in enumerate(variants.items(), start=1):
-            is_done = (folders[name] / "results.json").exists()
+            is_done = _is_done(folders[name])
             notice(f"\n== {name} ({number} of {len(variants)}){': already done' if is_done else ''}")
             if not is_done:
                 _train(args.scripts / "train.py", settings)
@@ -70,26 +71,32 @@ def run_sweep(args: argparse.Namespace) -> None:
     notice(f"The table, its CSV and the plot are in {folder}.")
 
 
+def _place(sweep_folder: Path, variant: str) -> Path:
+    return sweep_folder / quote(variant, safe="+=")
+
+
+def _is_done(folder: Path) -> bool:
+    return (folder / "results.json").exists()
+
+
 def _base_settings(args: argparse.Namespace) -> tuple[Settings, dict[str, Any]]:
     """And the record of the sweep that is already in their output_dir, if there is one."""
     flags = {name: value for name, value in vars(args).items() if name in TYPES}
     # The baseline has no use for these two, which it would refuse as flags. They are for the variants.
     for_variants: dict[str, Any] = {name: flags.pop(name) for name in ("keep_ratio", "teacher") if name in flags}
 
-    def load(underneath: dict[str, Any]) -> Settings:
-        config = args.scripts / "config.py"
-        settings = load_settings(config, args.preset, args.config, flags, {"copy": underneath})
-        same_for_all = {"patch_dropout": 0.0}  # the variants that drop patches could not have it
-        return load_settings(
-            config, resumed={"copy": settings.flat() | same_for_all | checked_layer(for_variants, "a flag")}
-        )
-
-    base = load({})
+    config = args.scripts / "config.py"
+    base = load_settings(config, args.preset, args.config, flags)
     record = Path(base.run.output_dir) / "sweep" / "sweep.json"
-    if args.resume and not record.exists():
-        raise UserError(f"there is no sweep in {record.parent}. Check --output-dir, or drop --resume.")
     earlier = json.loads(record.read_bytes()) if record.exists() else {}
-    return load(earlier["settings"] | {"output_dir": base.run.output_dir}) if args.resume else base, earlier
+    if args.resume:
+        if not earlier:
+            raise UserError(f"there is no sweep in {record.parent}. Check --output-dir, or drop --resume.")
+        flags["output_dir"] = base.run.output_dir  # all that a preset or a config file is still read for
+        base = load_settings(config, flags=flags, resumed={"copy": earlier["settings"]})
+    values = base.flat() | checked_layer(for_variants, "a flag")
+    values["patch_dropout"] = 0.0  # the variants that drop patches could not have it, and all must share one recipe
+    return load_settings(config, resumed={"copy": values}), earlier
 
 
 def _plan(
@@ -119,10 +126,10 @@ def _check_unchanged(record: dict[str, Any], earlier: dict[str, Any], folder: Pa
     """Rows from other settings or other photos must never share a table."""
     if not any(folder.glob("*/*.pth")) or not earlier:
         return
-    remedy = "Use another --output-dir, or delete that folder."
+    remedy = "To start afresh, use another --output-dir, or delete that folder."
     for name, before in earlier["settings"].items():
         if name not in FREE_TO_CHANGE and (now := record["settings"].get(name, before)) != before:
-            raise UserError(f"the sweep in {folder} has {name} {before}, not {now}. Add --resume to go on. {remedy}")
+            raise UserError(f"the sweep in {folder} has {name} {before}, not {now}. {remedy}")
     for name in ("photos", "pretrained weights"):
         if earlier[name] != record[name]:
             raise UserError(f"the {name} have changed since the sweep in {folder} began. {remedy}")

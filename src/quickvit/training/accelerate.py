@@ -28,9 +28,10 @@ SCOUTED_GRIDS = (1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4)  # shares of the original's 
 SCOUTING_SLACK = 2.0  # teaching will cut a view's loss, so the scout allows this many times the user's
 TEACHING_PASSES = 2.0  # what teaching may cost, in passes of the original over the training photos; finetune costs 3.5
 MAX_EPOCHS = 10
-CLOSE_LOOK_SHARE = 0.1  # of the updates: enough for the larger views not to be forgotten
+CLOSE_LOOK_SHARE = 0.2  # of the updates: enough for the larger views not to be forgotten
 PRUNE_KEEP = 0.7
 MIN_SPEEDUP = 1.1
+TIMING_NOISE = 1.03  # among plans this close to the fastest, the best worst case wins
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,9 @@ class Search:
 
     @property
     def chosen(self) -> Plan | None:
-        plans = (plan for plan in self.plans if plan.is_within and plan.seconds * MIN_SPEEDUP <= self.original_seconds)
-        return next(plans, None)
+        plans = [plan for plan in self.plans if plan.is_within and plan.seconds * MIN_SPEEDUP <= self.original_seconds]
+        as_fast = (plan for plan in plans if plan.seconds <= plans[0].seconds * TIMING_NOISE)
+        return min(as_fast, key=lambda plan: plan.worst_seconds, default=None)
 
 
 def make_student(original: Checkpoint, backbone: Checkpoint | None) -> Checkpoint:

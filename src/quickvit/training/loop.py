@@ -96,7 +96,8 @@ class Trainer:
         return learning_rate(self.updates_done, self.total_updates, self.peak_lr, warmup_fraction)
 
     def fit(self) -> None:
-        notice(f"Training on {self.runtime}, {self.update_size} photos an update, {self.loaders['train'].place}.")
+        updates = f", {self.update_size} photos an update, {self.loaders['train'].place}" * bool(self.total_updates)
+        notice(f"{'Training' if updates else 'Running'} on {self.runtime}{updates}.")
         if self.settings.training.lr is None:
             notice(f"These weights suit an lr of {self.peak_lr:.1e}.")
         if self.settings.run.tensorboard:
