@@ -117,7 +117,7 @@ def test_only_the_unsure_get_a_second_look_whatever_shares_their_batch(clone, ca
     for index, grid in ((is_unsure.argmin(), 2), (is_unsure.argmax(), 4)):
         assert clone.run("infer", photos[index], weights="fast.pth", patches=f"{grid}", attention="maps").status == 0
         is_outline = (np.array(Image.open(next(Path(f"{grid}").iterdir()))) == 255).all(axis=2)
-        assert is_outline[:, 224 // 4].any() == (grid == 4)
+        assert is_outline[:, 224 // 4].all() == (grid == 4)
     clone.run("infer", photos[0], weights="fast.pth", image_size=8).fails_with("chosen its own")
 
 

@@ -40,7 +40,7 @@ def test_400_photos_keep_the_promise_without_wasting_it(classes, strength):
 
 
 def test_a_student_that_errs_elsewhere_but_less_often_is_no_loss():
-    labels, _, (original, student) = world(400, 10, 4.0, (0.9, 0.7), seed=0)
+    labels, _, (original, student) = world(400, 10, 4.0, (0.9, 0.6), seed=0)
     assert (original.argmax(1) != student.argmax(1)).float().mean() > 0.1
     assert make_plan(make_trial(Look(1), 1.0, student, original, labels), None, 0.01).is_within
 

@@ -70,7 +70,7 @@ def run_accelerate(args: argparse.Namespace) -> None:
     scores, speed = accelerator.try_out(fast)
     if (speedup := speed * search.original_seconds) < MIN_SPEEDUP:
         raise UserError(
-            f"timed on val, that is {speedup:.2f}x as fast. It takes {MIN_SPEEDUP}x to be worth the loss, so nothing was "
+            f"timed on val, that is {speedup:.2f}x as fast. Under {MIN_SPEEDUP}x is not worth a loss, so nothing was "
             "written. Allow more, or try export --int8."
         )
     verdict = (
