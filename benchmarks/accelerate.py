@@ -45,7 +45,7 @@ def main() -> None:
     labels = np.array([original.classes.index(path.parent.name) for path in paths])
     pixels = np.stack([original.preprocessing.view.pixels(path) for path in paths])
     rivals = {"original": original} | {f"merging {r}": original.changed(merge_tokens=r) for r in args.merge}
-    looks = {f"look {number}": fast.at_look(look) for number, look in enumerate(fast.cascade, start=1)}
+    looks = {f"look {number}": look for number, look in enumerate(fast.looks, start=1)}
     swept = {path.parent.name: Checkpoint.load(path) for path in args.sweep.glob("*/best.pth")} if args.sweep else {}
     with tempfile.TemporaryDirectory() as scratch:
         base = {"ViT-B/16": Checkpoint.load(untrained("base", Path(scratch, "base.pth")))} if args.base else {}
@@ -73,9 +73,9 @@ def main() -> None:
     singly = {name: TorchEngine(checkpoint, "auto") for name, checkpoint in ({"original": original} | looks).items()}
     latency = take_turns({name: partial(engine, pixels[:1]) for name, engine in singly.items()}, rounds=15)
     first, _ = run_all(singly["look 1"], pixels)
-    share = (sureness(first) < fast.cascade[0].threshold).mean()
+    share = (sureness(first) < (fast.threshold or 0)).mean()
     mean, worst = (1000 * (latency["look 1"] + part * latency.get("look 2", 0)) for part in (share, 1))
-    print(f"\nLooks: {', then '.join(map(str, fast.cascade))}, for {share:.1%} of the photos.")
+    print(f"\n{share:.1%} of the photos got a second look.")
     print(
         f"One photo: {1000 * latency['original']:.1f} ms before; now {mean:.1f} on average, and {worst:.1f} at worst."
     )

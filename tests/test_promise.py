@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from quickvit.analysis.promise import best_plan, make_plan, make_trial
-from quickvit.checkpoint import Look
 from quickvit.inference.cascade import sureness
 
 
@@ -26,13 +25,14 @@ def test_400_photos_keep_the_promise_without_wasting_it(classes, strength):
     losses, speedups = [], []
     for seed in range(40):
         labels, original, views = world(400, classes, strength, noises, seed)
-        trials = [make_trial(Look(n), seconds[n], view, original, labels) for n, view in enumerate(views)]
+        trials = [make_trial(n, seconds[n], view, original, labels) for n, view in enumerate(views)]
         plans = [plan for trial in trials if (plan := best_plan(trial, trials, 0.01)).is_within]
         plan = min(plans, key=lambda plan: plan.seconds)
         first, last = (
-            (unseen[look.image_size] / look.temperature).softmax(1).numpy() for look in (plan.looks[0], plan.looks[-1])
+            (unseen[look.name] / look.temperature).softmax(1).numpy()
+            for look in (plan.first, plan.second or plan.first)
         )
-        answers = np.where(sureness(first) < plan.looks[0].threshold, last.argmax(1), first.argmax(1))
+        answers = np.where(sureness(first) < plan.threshold, last.argmax(1), first.argmax(1))
         losses.append(np.mean(truth.max(1) - truth[np.arange(len(truth)), answers]))
         speedups.append(1 / plan.seconds)
     assert np.mean(np.array(losses) <= 0.01) >= 0.85 and max(losses) < 0.015
@@ -42,12 +42,12 @@ def test_400_photos_keep_the_promise_without_wasting_it(classes, strength):
 def test_a_student_that_errs_elsewhere_but_less_often_is_no_loss():
     labels, _, (original, student) = world(400, 10, 4.0, (0.9, 0.6), seed=0)
     assert (original.argmax(1) != student.argmax(1)).float().mean() > 0.1
-    assert make_plan(make_trial(Look(1), 1.0, student, original, labels), None, 0.01).is_within
+    assert make_plan(make_trial("view", 1.0, student, original, labels), None, 0.01).is_within
 
 
 def test_labels_veto_an_original_that_is_right_more_often_than_it_says():
     labels = torch.arange(400) % 2
     original, view = 0.02 * torch.eye(2)[labels], torch.eye(2)[labels]
     view[:60] = view[:60].flip(1)
-    plan = make_plan(make_trial(Look(1), 1.0, view, original, labels), None, 0.01)
+    plan = make_plan(make_trial("view", 1.0, view, original, labels), None, 0.01)
     assert plan.loss_bound < 0.01 and plan.val_loss == 0.15 and not plan.is_within

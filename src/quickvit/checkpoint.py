@@ -31,21 +31,6 @@ class SkipRandomWeights(TorchFunctionMode):
 
 
 @dataclass(frozen=True)
-class Look:
-    """One way for an accelerated model to look at a photo."""
-
-    image_size: int
-    merge_tokens: int = 0
-    prune_keep: float = 1.0
-    temperature: float = 1.0
-    threshold: float = 0.0  # the next look gets the photos whose likeliest class leads by less than this
-
-    def __str__(self) -> str:
-        thinning = " merged" if self.merge_tokens else " pruned" if self.prune_keep < 1 else ""
-        return f"{self.image_size} px{thinning}"
-
-
-@dataclass(frozen=True)
 class Checkpoint:
     architecture: Architecture
     classes: list[str]
@@ -53,18 +38,18 @@ class Checkpoint:
     model: dict[str, Tensor]
     temperature: float = 1.0  # logits are divided by this before the softmax
     training: dict[str, Any] | None = None  # only in last.pth: what --resume needs
-    cascade: tuple[Look, ...] = ()  # only in an accelerated model: its one or two looks
+    # An accelerated model has a threshold. Where the likeliest class leads by less, its second look answers instead.
+    threshold: float | None = None
+    second_look: "Checkpoint | None" = None
 
-    def at_look(self, look: Look) -> "Checkpoint":
-        """A model that takes the same pixels as this one, and shrinks them for itself."""
-        source_size, resized = self.preprocessing.view.image_size, self.at_size(look.image_size)
-        return replace(
-            resized,
-            architecture=replace(resized.architecture, merge_tokens=look.merge_tokens, prune_keep=look.prune_keep),
-            preprocessing=replace(resized.preprocessing, shrink_from=source_size, drop_rows=False),
-            temperature=look.temperature,
-            cascade=(),
-        )
+    @property
+    def is_accelerated(self) -> bool:
+        return self.threshold is not None
+
+    @property
+    def looks(self) -> list["Checkpoint"]:
+        """One model or two, which take the same pixels."""
+        return [replace(self, threshold=None, second_look=None), *filter(None, [self.second_look])]
 
     def at_size(self, image_size: int) -> "Checkpoint":
         architecture = replace(self.architecture, image_size=image_size)
@@ -79,7 +64,7 @@ class Checkpoint:
     def changed(self, image_size: int | None = None, **thinning: Any) -> "Checkpoint":
         """With the settings that need no training: image_size, merge_tokens and prune_keep. None changes nothing."""
         thinning = {name: checked(name, value) for name, value in thinning.items() if value is not None}
-        if self.cascade and (thinning or image_size is not None):
+        if self.is_accelerated and (thinning or image_size is not None):
             raise UserError("an accelerated model has chosen its own sizes and tokens. Leave those options out.")
         result = replace(self, architecture=replace(self.architecture, **thinning))
         return result if image_size is None else result.at_size(checked("image_size", image_size))
@@ -87,7 +72,7 @@ class Checkpoint:
     def plain(self) -> "Checkpoint":
         """The same weights, looking at all the patches."""
         weights = {name: value for name, value in self.model.items() if not name.startswith("router.")}
-        return replace(self, architecture=replace(self.architecture, **ALL_PATCHES), model=weights, cascade=())
+        return replace(self.looks[0], architecture=replace(self.architecture, **ALL_PATCHES), model=weights)
 
     def build_model(self) -> VisionTransformer:
         with SkipRandomWeights():
@@ -97,18 +82,20 @@ class Checkpoint:
         load_weights(model, self.model, assign=True)
         return model.eval()
 
-    def save(self, path: Path) -> None:
-        contents = {
+    def contents(self) -> dict[str, Any]:
+        return {
             "format": "quickvit",
             "format_version": FORMAT_VERSION,
             **vars(self),
             "architecture": asdict(self.architecture),
             "preprocessing": asdict(self.preprocessing),
-            "cascade": [asdict(look) for look in self.cascade],
+            "second_look": self.second_look and self.second_look.contents(),
         }
+
+    def save(self, path: Path) -> None:
         try:
             with atomic_write(path) as file:
-                torch.save(contents, file)
+                torch.save(self.contents(), file)
         except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
             cause = first_line(error.__context__ or error)
             raise UserError(f"could not save {path}: {cause}. Any earlier copy is intact; free some space.") from error
@@ -131,7 +118,8 @@ class Checkpoint:
                 contents["model"],
                 contents["temperature"],
                 contents["training"],
-                tuple(Look(**look) for look in contents.get("cascade", ())),
+                contents.get("threshold"),
+                cls.from_contents(second, path) if (second := contents.get("second_look")) else None,
             )
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged: it lacks {first_line(error)}. Use another copy.") from error

@@ -5,7 +5,7 @@ disagree counts by its expected loss: the chance that the original is right, les
 """
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor
 
 from quickvit.analysis.calibration import fit_temperature
 from quickvit.analysis.metrics import change_interval
-from quickvit.checkpoint import Look
 from quickvit.inference.cascade import sureness
 
 STANDARD_ERRORS = 3.0  # of margin. The usual 1.6 is too little, since the luckiest of many plans gets picked
@@ -26,7 +25,8 @@ TRUST_QUANTILE = 0.02
 class Trial:
     """One look, on every val photo."""
 
-    look: Look
+    name: str
+    temperature: float
     seconds: float  # a photo
     sureness: np.ndarray
     expected_losses: np.ndarray
@@ -35,7 +35,9 @@ class Trial:
 
 @dataclass(frozen=True)
 class Plan:
-    looks: tuple[Look, ...]
+    first: Trial
+    second: Trial | None
+    threshold: float
     second_looks: float  # share of the photos
     seconds: float
     worst_seconds: float
@@ -45,14 +47,15 @@ class Plan:
     is_within: bool
 
 
-def make_trial(look: Look, seconds: float, logits: Tensor, original_logits: Tensor, labels: Tensor) -> Trial:
+def make_trial(name: str, seconds: float, logits: Tensor, original_logits: Tensor, labels: Tensor) -> Trial:
     """`original_logits` are already calibrated."""
     temperature = fit_temperature(logits, labels)
     logits = logits / temperature
     chances = torch.lerp(original_logits, logits, _trust(logits, original_logits, labels)).softmax(dim=1)
     photos, ours, theirs = torch.arange(len(labels)), logits.argmax(dim=1), original_logits.argmax(dim=1)
     return Trial(
-        replace(look, temperature=temperature),
+        name,
+        temperature,
         seconds,
         sureness(logits.softmax(dim=1).numpy()),
         (chances[photos, theirs] - chances[photos, ours]).double().numpy(),
@@ -98,7 +101,9 @@ def make_plan(first: Trial, second: Trial | None, max_loss: float) -> Plan:
     real_losses = np.where(is_unsure, then.real_losses, first.real_losses)
     _, best_case = change_interval(int((real_losses < 0).sum()), int((real_losses > 0).sum()), count)
     return Plan(
-        looks=(replace(first.look, threshold=threshold), then.look) if again else (first.look,),
+        first=first,
+        second=second if again else None,
+        threshold=threshold,
         second_looks=again / count,
         seconds=first.seconds + again / count * then.seconds,
         worst_seconds=first.seconds + bool(again) * then.seconds,

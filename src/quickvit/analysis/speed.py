@@ -2,8 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
-from statistics import median
-from typing import TypeVar
 
 import numpy as np
 
@@ -11,9 +9,8 @@ from quickvit.checkpoint import Checkpoint
 from quickvit.inference.predictor import Engine
 from quickvit.inference.pytorch import TorchEngine
 
-T = TypeVar("T")
 BATCH_SCALES = (0.5, 1, 2)  # of the batch that inference would use
-TURN_SECONDS = 0.25
+TURN_SECONDS, ROUNDS = 0.25, 3
 
 
 def seconds_a_photo(run: Callable[[np.ndarray], object], pixels: np.ndarray) -> float:
@@ -36,15 +33,15 @@ def timed_pass(engine: Engine, batches: Iterable[np.ndarray]) -> tuple[np.ndarra
     return np.concatenate(results), sum(map(len, results)) / seconds
 
 
-def photos_per_second(checkpoints: Mapping[T, Checkpoint], device: str, rounds: int = 5) -> dict[T, float]:
+def photos_per_second(checkpoints: Mapping[str, Checkpoint], device: str) -> dict[str, float]:
     """Each model alone, from bytes to probabilities, at its own best batch size. The pixels do not matter."""
-    trials = {}
+    trials = []
     for name, checkpoint in checkpoints.items():
         engine, side = TorchEngine(checkpoint, device), checkpoint.preprocessing.view.side
         sizes = sorted({max(1, round(scale * engine.batch_size)) for scale in BATCH_SCALES})
         pixels = np.random.default_rng(0).integers(0, 256, (sizes[-1], side, side, 3), np.uint8)
         engine(pixels)
-        best_size = min(sizes, key=lambda size: seconds_a_photo(engine, pixels[:size]))
-        trials[name] = engine, pixels[:best_size]
-    turns = [{name: seconds_a_photo(*trial) for name, trial in trials.items()} for _ in range(rounds)]
-    return {name: 1 / median(turn[name] for turn in turns) for name in trials}
+        trials += [(name, engine, pixels[:size]) for size in sizes]
+    seconds = np.median([[seconds_a_photo(*trial[1:]) for trial in trials] for _ in range(ROUNDS)], axis=0)
+    names = np.array([trial[0] for trial in trials])
+    return {name: float(1 / seconds[names == name].min()) for name in checkpoints}

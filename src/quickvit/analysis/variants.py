@@ -28,7 +28,7 @@ def variant_changes(name: str, base: Settings, shape: Architecture, baseline_wei
         **{router: {"router": router} for router in ("random", "gumbel", "ste")},
         "mae": {"mae_weight": 1.0},
         "distil": {"router_epochs": 5, "teacher": base.training.teacher or str(baseline_weights)},
-        "merge": {"merge_tokens": max(1, round(0.8 * shape.num_patches / shape.depth))},
+        "merge": {"merge_tokens": shape.usual_merge_tokens},
         "prune": {"prune_keep": 0.7},
         "untrained": {"pretrained": str(baseline_weights), "epochs": 0, "linear_fit": False},
     }

@@ -2,7 +2,6 @@
 
 import argparse
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +36,7 @@ def run_accelerate(args: argparse.Namespace) -> None:
     if (team := Team.join()).size > 1:
         raise UserError("accelerate runs in one process. Start it with python, not torchrun.")
     original = Checkpoint.load(weights)
-    if original.cascade:
+    if original.is_accelerated:
         raise UserError(f"{weights} is already accelerated. Name the model that it was made from with --weights.")
     _check_output(out)
     run = run_beside(weights, original.classes) if weights.name in RUN_FILES else None
@@ -66,7 +65,7 @@ def run_accelerate(args: argparse.Namespace) -> None:
         raise UserError(
             f"nothing {MIN_SPEEDUP}x as fast is within --max-loss {args.max_loss:g}, so nothing was written."
         )
-    fast = replace(search.taught, cascade=plan.looks, training=None)
+    fast = search.build(plan)
     scores, speed = accelerator.try_out(fast)
     if (speedup := speed * search.original_seconds) < MIN_SPEEDUP:
         raise UserError(
@@ -96,7 +95,7 @@ def _unseen_photos(val: PhotoFolder, run: dict[str, Any] | None) -> PhotoFolder:
 def _check_output(out: Path) -> None:
     if out.suffix.lower() != ".pth" or out.name.lower() in RUN_FILES:
         raise UserError(f"--out is {out}. Give it a name that ends in .pth, other than best.pth and last.pth.")
-    if out.exists() and not Checkpoint.load(out).cascade:
+    if out.exists() and not Checkpoint.load(out).is_accelerated:
         raise UserError(f"{out} is a trained model, which would be overwritten. Name another file with --out.")
     nearest = next(folder for folder in out.absolute().parents if folder.exists())
     tempfile.TemporaryFile(dir=nearest).close()  # fail now, not after the search
@@ -119,8 +118,8 @@ def _settings(args: argparse.Namespace, run: dict[str, Any] | None, out: Path) -
 def _page(search: Search, max_points: float, device: str) -> str:
     def cells(plan: Plan) -> dict[str, str]:
         return {
-            "First look": str(plan.looks[0]),
-            "If unsure": f"{plan.looks[1]}, for {plan.second_looks:.0%}" if plan.second_looks else "",
+            "First look": plan.first.name,
+            "If unsure": f"{plan.second.name}, for {plan.second_looks:.0%}" if plan.second else "",
             "Photos/s": f"{1 / plan.seconds:,.1f} ({search.original_seconds / plan.seconds:.2f}x)",
             "Worst case": f"{search.original_seconds / plan.worst_seconds:.2f}x",
             "Expected loss": f"{100 * plan.expected_loss:.2f}",
@@ -140,7 +139,7 @@ def _points(search: Search) -> dict[str, list[Point]]:
     accuracy = search.original_scores.accuracy
     series = {"the original": [Point(1 / search.original_seconds, accuracy, accuracy, accuracy)]}
     for plan in search.plans:
-        name = ", then ".join(map(str, plan.looks)) + (" (chosen)" if plan is search.chosen else "")
+        name = "; then ".join(t.name for t in (plan.first, plan.second) if t) + " (chosen)" * (plan is search.chosen)
         expected = accuracy - plan.expected_loss
         series[name] = [Point(1 / plan.seconds, expected, accuracy - plan.loss_bound, expected)]
     return series

@@ -93,7 +93,7 @@ def export(args: argparse.Namespace) -> None:
 
     weights = Path(args.weights)
     checkpoint = Checkpoint.load(weights).changed(**model_changes(args))
-    stem = weights.stem if checkpoint.cascade else "model"  # the original's export stays
+    stem = weights.stem if checkpoint.is_accelerated else "model"  # the original's export stays
     out = args.out or weights.with_name(f"{stem}.onnx" if args.kind == "fp32" else f"{stem}-{args.kind}.onnx")
     if out.suffix.lower() != ".onnx":
         raise UserError(f"--out is {out}. Give it a name that ends in .onnx, which is how infer.py knows it.")

@@ -18,29 +18,29 @@ def sureness(probabilities: np.ndarray) -> np.ndarray:
 
 class CascadeEngine:
     def __init__(self, checkpoint: Checkpoint, device: str) -> None:
+        self.first, self.second = (TorchEngine(look, device) for look in checkpoint.looks)
+        self.threshold = checkpoint.threshold or 0.0
         self.classes, self.preprocessing = checkpoint.classes, checkpoint.preprocessing
-        self.looks = [(TorchEngine(checkpoint.at_look(look), device), look.threshold) for look in checkpoint.cascade]
-        first, _ = self.looks[0]
-        self.temperature, self.place, self.batch_size = first.temperature, first.place, max(MIN_BATCH, first.batch_size)
+        self.temperature, self.place = checkpoint.temperature, self.first.place
+        self.batch_size = max(MIN_BATCH, self.first.batch_size)
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        probabilities = np.empty((len(pixels), len(self.classes)), np.float32)
-        unsure = np.arange(len(pixels))
-        for engine, threshold in self.looks:
-            chosen = pixels if len(unsure) == len(pixels) else pixels[unsure]  # on a GPU, a copy can outlast the look
-            batches = np.array_split(chosen, math.ceil(len(chosen) / engine.batch_size))
-            probabilities[unsure] = np.concatenate([engine(batch) for batch in batches])
-            if not len(unsure := unsure[sureness(probabilities[unsure]) < threshold]):
-                break
+        probabilities = _in_even_batches(self.first, pixels)
+        if (is_unsure := sureness(probabilities) < self.threshold).any():
+            probabilities[is_unsure] = _in_even_batches(self.second, pixels[is_unsure])
         return probabilities
 
     def scorer_for(self, pixels: np.ndarray) -> Scorer:
         """The look that answers for this one photo."""
-        for engine, threshold in self.looks[:-1]:
-            if sureness(engine(pixels[None].copy()))[0] >= threshold:
-                return engine.scorer
-        return self.looks[-1][0].scorer
+        is_unsure = sureness(self.first(pixels[None].copy()))[0] < self.threshold
+        return (self.second if is_unsure else self.first).scorer
+
+
+def _in_even_batches(engine: TorchEngine, pixels: np.ndarray) -> np.ndarray:
+    return np.concatenate(
+        [engine(batch) for batch in np.array_split(pixels, math.ceil(len(pixels) / engine.batch_size))]
+    )
 
 
 def open_engine(checkpoint: Checkpoint, device: str) -> TorchEngine | CascadeEngine:
-    return (CascadeEngine if checkpoint.cascade else TorchEngine)(checkpoint, device)
+    return (CascadeEngine if checkpoint.second_look else TorchEngine)(checkpoint, device)

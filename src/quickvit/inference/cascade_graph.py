@@ -1,7 +1,5 @@
 """Joins two exported looks into one ONNX graph, in which the second runs only on the photos that need it."""
 
-import hashlib
-
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -12,7 +10,6 @@ from quickvit.inference.onnx import INPUT, OUTPUT
 
 def join_looks(first: onnx.ModelProto, second: onnx.ModelProto, threshold: float) -> onnx.ModelProto:
     cheap, close = add_prefix_graph(first.graph, "first/"), add_prefix_graph(second.graph, "second/")
-    _share_weights(cheap, close)
     constants = {"two": [2], "zero": 0, "one": 1, "threshold": np.float32(threshold)}
     node, answer = helper.make_node, f"first/{OUTPUT}"
 
@@ -45,18 +42,3 @@ def join_looks(first: onnx.ModelProto, second: onnx.ModelProto, threshold: float
     graph = helper.make_graph(nodes, "cascade", first.graph.input, first.graph.output, weights, None, cheap.value_info)
     opsets = {opset.domain: opset for opset in (*first.opset_import, *second.opset_import)}
     return helper.make_model(graph, opset_imports=list(opsets.values()), ir_version=first.ir_version)
-
-
-def _share_weights(first: onnx.GraphProto, second: onnx.GraphProto) -> None:
-    """Point the second graph at the first's copy of each tensor that they both have, and drop its own."""
-
-    def fingerprint(tensor: onnx.TensorProto) -> tuple[object, ...]:
-        return tensor.data_type, *tensor.dims, hashlib.blake2b(numpy_helper.to_array(tensor).tobytes()).digest()
-
-    known = {fingerprint(tensor): tensor.name for tensor in first.initializer}
-    shared = {tensor.name: name for tensor in second.initializer if (name := known.get(fingerprint(tensor)))}
-    for node in second.node:
-        node.input[:] = [shared.get(name, name) for name in node.input]
-    for index in reversed(range(len(second.initializer))):
-        if second.initializer[index].name in shared:
-            del second.initializer[index]

@@ -65,14 +65,14 @@ def export_model(checkpoint: Checkpoint, kind: str, data_dir: str | None, out: P
 
     notice(f"Exporting in {kind}, and checking on {origin}.")
     calibration, pixels = (pixels[::2], pixels[1::2].contiguous()) if kind == "int8" else (None, pixels)
-    looks = [checkpoint.at_look(look) for look in checkpoint.cascade] or [checkpoint]
+    looks = checkpoint.looks
     models = [_to_onnx(look, kind, calibration) for look in looks]
     if len(looks) > 1:
         from quickvit.inference.cascade_graph import join_looks
 
         # The second look is also checked alone, since few of these photos may reach it in the whole.
         _check(_serialise(models[1], looks[1]), looks[1], pixels.numpy(), kind)
-        models[0] = join_looks(models[0], models[1], checkpoint.cascade[0].threshold)
+        models[0] = join_looks(models[0], models[1], checkpoint.threshold or 0.0)
     contents = _serialise(models[0], checkpoint)
     agreement = _check(contents, checkpoint, pixels.numpy(), kind)
     with atomic_write(out) as file:
@@ -113,7 +113,7 @@ def _serialise(model: Any, checkpoint: Checkpoint) -> bytes:
         "format_version": FORMAT_VERSION,
         "classes": checkpoint.classes,
         "preprocessing": asdict(checkpoint.preprocessing),
-        "temperature": (checkpoint.cascade or [checkpoint])[0].temperature,
+        "temperature": checkpoint.temperature,
     }
     model.metadata_props.add(key=METADATA_KEY, value=json.dumps(metadata))
     return model.SerializeToString()
@@ -123,7 +123,7 @@ def _check(contents: bytes, checkpoint: Checkpoint, pixels: np.ndarray, kind: st
     engine, reference = OnnxEngine(contents), open_engine(checkpoint, "cpu")
     expected = np.concatenate([reference(batch) for batch in np.split(pixels, range(8, len(pixels), 8))])
     # Where a model chooses tokens or looks, rounding can tip a close choice, so a few photos may differ by more.
-    chooses = bool(checkpoint.cascade) or checkpoint.architecture.drops_patches
+    chooses = bool(checkpoint.second_look) or checkpoint.architecture.drops_patches
 
     def gap(ours: np.ndarray, theirs: np.ndarray) -> float:
         return np.quantile(np.abs(ours - theirs).max(axis=1), AGREEING_SHARE if chooses else 1, method="lower")

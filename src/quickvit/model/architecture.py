@@ -58,6 +58,11 @@ class Architecture:
         return max(1, round(self.keep_ratio * self.num_patches)) if self.router else self.num_patches
 
     @property
+    def usual_merge_tokens(self) -> int:
+        """Merges about four fifths of the patches by the end: 13 for 196 patches and 12 blocks."""
+        return max(1, round(0.8 * self.num_patches / self.depth))
+
+    @property
     def thins_tokens(self) -> bool:
         return self.merge_tokens > 0 or self.prune_keep < 1
 

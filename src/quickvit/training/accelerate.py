@@ -1,4 +1,7 @@
-"""From a trained model to a faster one: scout how small a view could do, teach views near it, and try them all."""
+"""From a trained model to a faster one: scout how small a view could do, teach views near it, and try them all.
+
+Only the cheap looks are taught. Closer ones keep the untaught weights, so a second look can undo all of a loss.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -11,15 +14,16 @@ from quickvit.analysis.cost import multiply_adds
 from quickvit.analysis.metrics import Scores
 from quickvit.analysis.promise import Plan, Trial, best_plan, make_trial
 from quickvit.analysis.speed import photos_per_second, timed_pass
-from quickvit.checkpoint import Checkpoint, Look
+from quickvit.checkpoint import Checkpoint
 from quickvit.data.dataset import PhotoFolder
 from quickvit.data.loader import Loader, in_batches
 from quickvit.data.normalise import Normalise
 from quickvit.inference.cascade import open_engine
 from quickvit.messages import UserError, notice
+from quickvit.model.architecture import Architecture
 from quickvit.runtime import Runtime, photos_per_pass
 from quickvit.settings import Settings
-from quickvit.training.distill import teach_looks
+from quickvit.training.distill import Look, teach_looks
 from quickvit.training.probe import fit_head
 from quickvit.training.scoring import run_over
 
@@ -28,7 +32,7 @@ SCOUTED_GRIDS = (1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4)  # shares of the original's 
 SCOUTING_SLACK = 2.0  # teaching will cut a view's loss, so the scout allows this many times the user's
 TEACHING_PASSES = 2.0  # what teaching may cost, in passes of the original over the training photos; finetune costs 3.5
 MAX_EPOCHS = 10
-CLOSE_LOOK_SHARE = 0.2  # of the updates: enough for the larger views not to be forgotten
+ORIGINAL = "the original"
 PRUNE_KEEP = 0.7
 MIN_SPEEDUP = 1.1
 TIMING_NOISE = 1.03  # among plans this close to the fastest, the best worst case wins
@@ -36,7 +40,7 @@ TIMING_NOISE = 1.03  # among plans this close to the fastest, the best worst cas
 
 @dataclass(frozen=True)
 class Search:
-    taught: Checkpoint
+    models: dict[str, Checkpoint]  # by the names of their trials
     plans: list[Plan]  # the best that starts with each look, fastest first
     original_seconds: float
     original_scores: Scores
@@ -46,6 +50,25 @@ class Search:
         plans = [plan for plan in self.plans if plan.is_within and plan.seconds * MIN_SPEEDUP <= self.original_seconds]
         as_fast = (plan for plan in plans if plan.seconds <= plans[0].seconds * TIMING_NOISE)
         return min(as_fast, key=lambda plan: plan.worst_seconds, default=None)
+
+    def build(self, plan: Plan) -> Checkpoint:
+        def calibrated(trial: Trial) -> Checkpoint:
+            model = self.models[trial.name]
+            return replace(model, temperature=model.temperature * trial.temperature, training=None)
+
+        second_look = calibrated(plan.second) if plan.second else None
+        return replace(calibrated(plan.first), threshold=plan.threshold, second_look=second_look)
+
+
+def _looks_around(grid: int, shape: Architecture) -> list[Look]:
+    """Teaching lets a smaller view do this grid's work, and pruning lets a larger one cost as little."""
+    step = max(1, round(shape.grid_size / 16))
+
+    def size(steps: int) -> int:
+        return min(max(1, grid + steps * step), shape.grid_size) * shape.patch_size
+
+    looks = [Look(size(steps)) for steps in (-2, -1, 0)] + [Look(size(steps), 0, PRUNE_KEEP) for steps in (-1, 0, 1)]
+    return list(dict.fromkeys([*looks, Look(size(0), replace(shape, image_size=size(0)).usual_merge_tokens)]))
 
 
 def make_student(original: Checkpoint, backbone: Checkpoint | None) -> Checkpoint:
@@ -89,18 +112,24 @@ class Accelerator:
             student, features = self._fit_head(student, logits)
 
         notice("2 of 4: scouting how small a view could do.")
-        shares = self._looks_to_teach(student, max_loss)
-        cost = sum(share * self._cost(student.at_look(look)) for look, share in shares.items())
-        epochs = min(MAX_EPOCHS, TEACHING_PASSES / (3 * cost))  # an update costs three passes
-        notice(f"3 of 4: teaching {len(shares)} looks, for {epochs:.1f} epochs.")
-        taught = teach_looks(student, shares, (features, logits), self.train, epochs, self.settings)
+        models, trials, grid = self._scout(student, "student, " if is_new_backbone else "", max_loss)
+
+        looks = _looks_around(grid, student.architecture)
+        cost = np.mean([self._cost(look.of(student)) for look in looks])
+        epochs = min(MAX_EPOCHS, TEACHING_PASSES / (3 * float(cost)))  # an update costs three passes
+        notice(f"3 of 4: teaching {len(looks)} cheap looks, for {epochs:.1f} epochs.")
+        taught = teach_looks(student, looks, (features, logits), self.train, epochs, self.settings)
 
         notice(f"4 of 4: scoring the looks, and timing them on {self.runtime.device}. Leave the machine quiet.")
-        models = {None: self.original} | {look: taught.at_look(look) for look in shares}
-        speeds = photos_per_second(models, self.settings.run.device, rounds=3)
-        trials = [self._trial(taught, look, 1 / speeds[look]) for look in shares]
-        plans = sorted((best_plan(trial, trials, max_loss) for trial in trials), key=lambda plan: plan.seconds)
-        return Search(taught, plans, 1 / speeds[None], self._scores(self.original_logits.softmax(dim=1).numpy()))
+        pruned = Look(self.original.architecture.image_size, prune_keep=PRUNE_KEEP)
+        others = {f"taught, {look}": look.of(taught) for look in looks} | {str(pruned): pruned.of(self.original)}
+        trials += [self._trial(name, model) for name, model in others.items()]
+        models |= others
+        speeds = photos_per_second(models, self.settings.run.device)
+        trials = [replace(trial, seconds=1 / speeds[trial.name]) for trial in trials]
+        plans = [best_plan(trial, trials, max_loss) for trial in trials if trial.name != ORIGINAL]
+        plans.sort(key=lambda plan: plan.seconds)
+        return Search(models, plans, 1 / speeds[ORIGINAL], self._scores(self.original_logits.softmax(dim=1).numpy()))
 
     def try_out(self, fast: Checkpoint) -> tuple[Scores, float]:
         """The finished model on val, as inference will run it, and its photos a second."""
@@ -111,30 +140,22 @@ class Accelerator:
     def _scores(self, probabilities: np.ndarray) -> Scores:
         return Scores(self.classes, self.val.photos.paths, self.labels.numpy(), probabilities)
 
-    def _looks_to_teach(self, student: Checkpoint, max_loss: float) -> dict[Look, float]:
-        """Each look, with its share of the updates. The scout counts multiply-adds; the final choice goes by time."""
+    def _scout(
+        self, student: Checkpoint, label: str, max_loss: float
+    ) -> tuple[dict[str, Checkpoint], list[Trial], int]:
+        """Untaught views that are worth keeping, their trials, and the grid that a cascade of them would start from.
+
+        The scout goes by multiply-adds. Only the final choice goes by time.
+        """
         shape = student.architecture
-        full = shape.grid_size
-
-        def look(grid: int, merging: bool = False, pruning: bool = False) -> Look:
-            grid = min(max(1, grid), full)
-            merge_tokens = merging * round(0.8 * grid**2 / shape.depth)
-            return Look(grid * shape.patch_size, merge_tokens, PRUNE_KEEP if pruning else 1.0)
-
-        scouts = dict.fromkeys(look(round(share * full)) for share in (*SCOUTED_GRIDS, 1))
-        trials = [self._trial(student, scout, self._cost(student.at_look(scout))) for scout in scouts]
-        plans = [plan for trial in trials if (plan := best_plan(trial, trials, SCOUTING_SLACK * max_loss)).is_within]
-        fastest = min(plans, key=lambda plan: plan.seconds, default=None)
-        grid = fastest.looks[0].image_size // shape.patch_size if fastest else round(0.75 * full)
-        step = max(1, round(full / 16))
-        cheap = [look(grid + step * offset) for offset in (-2, -1, 0)]
-        cheap += [look(grid + step * offset, pruning=True) for offset in (-1, 0, 1)] + [look(grid, merging=True)]
-        close = [look((grid + full) // 2), look((grid + full) // 2, pruning=True), look(full, pruning=True), look(full)]
-        shares = dict.fromkeys(cheap + close, 0.0)
-        for looks, share in ((cheap, 1 - CLOSE_LOOK_SHARE), (close, CLOSE_LOOK_SHARE)):
-            for each in looks:
-                shares[each] += share / len(looks)
-        return shares
+        grids = sorted({max(1, round(share * shape.grid_size)) for share in SCOUTED_GRIDS + (1,) * bool(label)})
+        models = {f"{label}{look}": look.of(student) for look in (Look(grid * shape.patch_size) for grid in grids)}
+        trials = [self._trial(name, model) for name, model in models.items()]
+        closer = [*trials, make_trial(ORIGINAL, 1.0, self.original_logits, self.original_logits, self.labels)]
+        plans = [best_plan(trial, closer, SCOUTING_SLACK * max_loss) for trial in trials]
+        place = min(range(len(plans)), key=lambda index: (not plans[index].is_within, plans[index].seconds))
+        models[ORIGINAL] = self.original
+        return {trial.name: models[trial.name] for trial in closer[place:]}, closer[place:], grids[place]
 
     def _fit_head(self, student: Checkpoint, original_logits: Tensor) -> tuple[Checkpoint, Tensor]:
         """A new backbone first learns the original's answers from its full view. Also returns its features there."""
@@ -144,9 +165,8 @@ class Accelerator:
         weights = {f"head.{name}": value.cpu() for name, value in head.state_dict().items()}
         return replace(student, model=student.model | weights), features
 
-    def _trial(self, student: Checkpoint, look: Look, seconds: float) -> Trial:
-        _, logits = self._answers(student.at_look(look), self.val)
-        return make_trial(look, seconds, logits, self.original_logits, self.labels)
+    def _trial(self, name: str, model: Checkpoint) -> Trial:
+        return make_trial(name, self._cost(model), self._answers(model, self.val)[1], self.original_logits, self.labels)
 
     def _cost(self, checkpoint: Checkpoint) -> float:
         return multiply_adds(checkpoint.architecture, 0) / multiply_adds(self.original.architecture, 0)

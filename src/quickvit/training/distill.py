@@ -1,14 +1,14 @@
 """Teaches one set of weights to give, from cheap looks at a photo, the original's answers from a full one."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from quickvit.checkpoint import Checkpoint, Look
+from quickvit.checkpoint import Checkpoint
 from quickvit.data.augment import augment, zoomed_draws
 from quickvit.data.loader import Loader, in_batches
 from quickvit.data.normalise import Normalise
@@ -23,6 +23,23 @@ from quickvit.training.step import Step
 
 LR_SHARE = 0.25  # of the lr that suits fine-tuning: these weights are already close, and DINOv2 is easily upset
 SOFTENING = 2.0  # of both models' probabilities, so that the runners-up count too
+
+
+@dataclass(frozen=True)
+class Look:
+    """A way to look at a photo."""
+
+    image_size: int
+    merge_tokens: int = 0
+    prune_keep: float = 1.0
+
+    def of(self, checkpoint: Checkpoint) -> Checkpoint:
+        """A model that takes the same pixels as this one, and shrinks them for itself."""
+        changed, source_size = checkpoint.plain().changed(**vars(self)), checkpoint.preprocessing.view.image_size
+        return replace(changed, preprocessing=replace(changed.preprocessing, shrink_from=source_size, drop_rows=False))
+
+    def __str__(self) -> str:
+        return f"{self.image_size} px{' merged' if self.merge_tokens else ' pruned' if self.prune_keep < 1 else ''}"
 
 
 class Imitation(nn.Module):
@@ -41,7 +58,7 @@ class Imitation(nn.Module):
         self.look = looks[0]
         self.views = {}
         for look in looks:
-            seen = student.at_look(look)
+            seen = look.of(student)
             shell = seen.build_model()  # lends its shape and its code; the weights will be self.model's
             shell.set_submodule("head", nn.Identity())
             # Resampling the positions is linear. As a matrix, it has a gradient on every device.
@@ -65,14 +82,14 @@ class Imitation(nn.Module):
 
 def teach_looks(
     student: Checkpoint,
-    shares: dict[Look, float],
+    looks: list[Look],
     targets: tuple[Tensor, Tensor],
     loader: Loader,
     epochs: float,
     settings: Settings,
 ) -> Checkpoint:
-    """Each update trains one look, drawn by `shares`. `targets` are each photo's features and calibrated logits."""
-    runtime, photos, looks = loader.runtime, loader.photos, list(shares)
+    """Each update trains one of the looks. `targets` are each photo's features and calibrated logits."""
+    runtime, photos = loader.runtime, loader.photos
     imitation = Imitation(student, looks, *targets, runtime)
     optimizer = make_optimizer(imitation.model, settings.training)
     step = Step(imitation, optimizer, settings, runtime, student.architecture.num_patches, compiled=False)
@@ -81,7 +98,7 @@ def teach_looks(
     batches = in_batches(order[: round(epochs * len(photos))], settings.training.batch_size)
     with progress_bar("teaching cheap looks", sum(map(len, batches))) as bar:
         for update, (batch, frames) in enumerate(zip(batches, loader.batches(batches), strict=True)):
-            imitation.look = looks[rng.choice(len(looks), p=list(shares.values()))]
+            imitation.look = looks[update % len(looks)]
             draws = zoomed_draws(photos.facts["size"][batch], photos.view.crop_fraction, settings.view.flip, rng)
             rest = (draws, batch, np.full(len(batch), 1 / len(batch), np.float32))
             set_learning_rate(optimizer, learning_rate(update, len(batches), peak_lr, warmup_fraction=0.1))
