@@ -24,6 +24,11 @@ CURVE_SHARES = (0.0, 0.05, 0.1, 0.2, 0.4)  # of the photos that get the second l
 SWEEP_FAMILIES = {"smaller": "fewer pixels", "half-size": "fewer pixels", "merge": "merging", "prune": "pruning"}
 
 
+def labelled_pixels(paths: list[Path], model: Checkpoint) -> tuple[np.ndarray, np.ndarray]:
+    labels = np.array([model.classes.index(path.parent.name) for path in paths])
+    return np.stack([model.preprocessing.view.pixels(path) for path in paths]), labels
+
+
 def run_all(engine: Engine, pixels: np.ndarray) -> tuple[np.ndarray, float]:
     return timed_pass(engine, np.split(pixels, range(engine.batch_size, len(pixels), engine.batch_size)))
 
@@ -41,9 +46,7 @@ def main() -> None:
 
     fast_file = args.weights.with_name("fast.pth")
     original, fast = Checkpoint.load(args.weights), Checkpoint.load(fast_file)
-    paths = sorted(args.data_dir.glob("test/*/*"))[:: args.every]
-    labels = np.array([original.classes.index(path.parent.name) for path in paths])
-    pixels = np.stack([original.preprocessing.view.pixels(path) for path in paths])
+    pixels, labels = labelled_pixels(sorted(args.data_dir.glob("test/*/*"))[:: args.every], original)
     rivals = {"original": original} | {f"merging {r}": original.changed(merge_tokens=r) for r in args.merge}
     looks = {f"look {number}": look for number, look in enumerate(fast.looks, start=1)}
     swept = {path.parent.name: Checkpoint.load(path) for path in args.sweep.glob("*/best.pth")} if args.sweep else {}
