@@ -15,7 +15,9 @@ from quickvit.data.preprocess import View
 from quickvit.data.samples import font_for, to_image
 from quickvit.settings import ViewSettings
 
-RECIPE = ViewSettings(min_crop_area=0.7, flip=True, jitter=0.2, crop_fraction=0.875)
+RECIPE = ViewSettings(
+    min_crop_area=0.7, flip=True, jitter=0.2, crop_fraction=0.875, grayscale=False, drop_rows_from=None
+)
 
 
 @given(st.integers(0, 10**6), st.sampled_from([12, 28, 48]))

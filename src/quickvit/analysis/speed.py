@@ -23,7 +23,8 @@ def seconds_a_photo(run: Callable[[np.ndarray], object], pixels: np.ndarray) -> 
 
 def timed_pass(engine: Engine, batches: Iterable[np.ndarray]) -> tuple[np.ndarray, float]:
     """Probabilities and photos a second on real photos, which a cascade's speed depends on."""
-    results, seconds = [], 0.0
+    results: list[np.ndarray] = []
+    seconds = 0.0
     for pixels in batches:
         if not results:
             engine(pixels)  # to warm up
