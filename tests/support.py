@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from quickvit import Classifier
+
 REPO = Path(__file__).parents[1]
 
 # Every setting is pinned here, so the tests still pass after a user edits config.py.
@@ -47,6 +49,11 @@ def write_set(root, classes=("cat", "dog"), **counts):
         for label, name in enumerate(classes):
             write(root, *(f"{split}/{name}/{number}.jpg" for number in range(count)), tint=label)
     return root
+
+
+def probabilities(weights, paths, **changes):
+    answers = Classifier.load(weights, "cpu", **changes).predict(paths)
+    return np.array([list(answer.probabilities.values()) for answer in answers])
 
 
 def weights_in(path):

@@ -7,9 +7,8 @@ import onnx
 import pytest
 import torch
 from PIL import Image
-from support import snapshot, write_set
+from support import probabilities, snapshot, write_set
 
-from quickvit import Classifier
 from quickvit.analysis.speed import timed_pass
 from quickvit.checkpoint import Checkpoint
 from quickvit.inference.cascade import sureness
@@ -28,10 +27,6 @@ def timed_by_size(monkeypatch):
 
     monkeypatch.setattr("quickvit.training.accelerate.photos_per_second", speeds)
     monkeypatch.setattr("quickvit.training.accelerate.timed_pass", lambda *args: (timed_pass(*args)[0], 1e4))
-
-
-def probabilities(weights, photos):
-    return np.array([list(answer.probabilities.values()) for answer in Classifier.load(weights, "cpu").predict(photos)])
 
 
 def accuracy(clone, folder, weights):

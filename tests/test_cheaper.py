@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import history_in, photo, weights_in, write_set
+from support import history_in, photo, probabilities, weights_in, write_set
 from torchvision.transforms.v2 import functional as reference
 
-from quickvit import Classifier
 from quickvit.analysis.metrics import Scores
 from quickvit.checkpoint import Checkpoint
 from quickvit.data.normalise import Normalise, channels_first
@@ -33,11 +32,6 @@ VARIANTS = {
     "prune": {"prune_keep": 0.5, "depth": 3},
 }
 PLAIN = Preprocessing(16, 0.875, None, (0.5,) * 3, (0.25,) * 3)
-
-
-def probabilities(weights, paths, **changes):
-    answers = Classifier.load(weights, "cpu", **changes).predict(paths)
-    return np.array([list(answer.probabilities.values()) for answer in answers])
 
 
 @pytest.mark.parametrize("name", VARIANTS)

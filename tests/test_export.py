@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from support import REPO
+from support import REPO, probabilities
 
 from quickvit import Classifier
 from quickvit.inference.pytorch import Scorer
@@ -22,10 +22,6 @@ def exported(clone, trained, tmp_path_factory):
         assert outcome.status == 0, outcome.err
         assert "photos from" in outcome.out
     return folder
-
-
-def probabilities(weights, paths):
-    return np.array([list(result.probabilities.values()) for result in Classifier.load(weights, "cpu").predict(paths)])
 
 
 @pytest.mark.parametrize(("kind", "tolerance"), [("fp32", 1e-4), ("fp16", 0.01), ("int8", 0.03)])

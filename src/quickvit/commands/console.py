@@ -47,11 +47,8 @@ class Parser(argparse.ArgumentParser):
         for name, kind in TYPES.items():
             bare_flag: dict[str, Any] = {"nargs": "?", "const": True} if kind is Switch or name == "compile" else {}
             help_text = lines.get(name, "").replace("%", "%%")
-            group.add_argument(as_flag(name), default=argparse.SUPPRESS, metavar="X", help=help_text, **bare_flag)
-
-
-def as_flag(setting: str) -> str:
-    return f"--{setting.replace('_', '-')}"
+            flag = f"--{name.replace('_', '-')}"
+            group.add_argument(flag, default=argparse.SUPPRESS, metavar="X", help=help_text, **bare_flag)
 
 
 def model_changes(args: argparse.Namespace) -> dict[str, Any]:
