@@ -3,6 +3,7 @@
 import argparse
 import json
 import tempfile
+import time
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from harness import REPO, print_table, run_python
 
 from infer import take_turns, untrained
 from quickvit.analysis.metrics import change_interval, wilson_interval
-from quickvit.analysis.speed import photos_per_second, timed_pass
+from quickvit.analysis.speed import BATCH_SCALES, photos_per_second, seconds_a_photo
 from quickvit.analysis.tradeoff import Point, with_interval, write_plot
 from quickvit.checkpoint import Checkpoint
 from quickvit.inference.cascade import open_engine, sureness
@@ -20,6 +21,8 @@ from quickvit.inference.onnx import OnnxEngine
 from quickvit.inference.predictor import Engine
 from quickvit.inference.pytorch import TorchEngine
 
+TURN_PHOTOS = 128
+BASE, BASE_PHOTOS = "ViT-B/16", 16  # it is only timed, so a part of each turn will do
 CURVE_SHARES = (0.0, 0.05, 0.1, 0.2, 0.4)  # of the photos that get the second look
 SWEEP_FAMILIES = {"smaller": "fewer pixels", "half-size": "fewer pixels", "merge": "merging", "prune": "pruning"}
 
@@ -29,18 +32,45 @@ def labelled_pixels(paths: list[Path], model: Checkpoint) -> tuple[np.ndarray, n
     return np.stack([model.preprocessing.view.pixels(path) for path in paths]), labels
 
 
-def run_all(engine: Engine, pixels: np.ndarray) -> tuple[np.ndarray, float]:
-    return timed_pass(engine, np.split(pixels, range(engine.batch_size, len(pixels), engine.batch_size)))
+def split(pixels: np.ndarray, size: int) -> list[np.ndarray]:
+    return np.split(pixels, range(size, len(pixels), size))
+
+
+def run_all(engine: Engine, pixels: np.ndarray) -> np.ndarray:
+    return np.concatenate([engine(batch) for batch in split(pixels, engine.batch_size)])
+
+
+def at_best_batch_size(engine: Engine, pixels: np.ndarray) -> Engine:
+    """A cascade keeps the batch sizes that users get."""
+    if isinstance(engine, TorchEngine):
+        sizes = [max(1, round(scale * engine.batch_size)) for scale in BATCH_SCALES]
+        engine.batch_size = min(sizes, key=lambda size: min(seconds_a_photo(engine, pixels[:size]) for _ in range(2)))
+    engine(pixels[: min(engine.batch_size, 32)])
+    return engine
+
+
+def run_in_turns(engines: dict[str, Engine], pixels: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, float]]:
+    """Probabilities and photos a second. They take turns, so that a busy minute slows all of them alike."""
+    engines = {name: at_best_batch_size(engine, pixels) for name, engine in engines.items()}
+    answers, seconds = defaultdict(list), dict.fromkeys(engines, 0.0)
+    for turn in split(pixels, TURN_PHOTOS):
+        for name, engine in engines.items():
+            started = time.perf_counter()
+            answers[name] += map(engine, split(turn[:BASE_PHOTOS] if name == BASE else turn, engine.batch_size))
+            seconds[name] += time.perf_counter() - started
+    joined = {name: np.concatenate(parts) for name, parts in answers.items()}
+    return joined, {name: len(joined[name]) / seconds[name] for name in engines}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data_dir", type=Path, help="holds train/ and test/")
     parser.add_argument("--weights", type=Path, required=True, help="the original, with fast.pth beside it")
+    parser.add_argument("--also", type=Path, nargs="*", default=[], help="other accelerated models to score")
     parser.add_argument("--every", type=int, default=1, help="score every Nth test photo")
     parser.add_argument("--merge", type=int, nargs="*", default=[], help="values of merge_tokens to try")
     parser.add_argument("--base", action="store_true", help="also time ViT-B/16 at 224 px")
-    parser.add_argument("--int8", action="store_true", help="also export the fast model, and score that")
+    parser.add_argument("--int8", action="store_true", help="also export the last fast model, and score that")
     parser.add_argument("--sweep", type=Path, help="the sweep whose baseline is --weights: plot the curve beside it")
     args = parser.parse_args()
 
@@ -51,47 +81,47 @@ def main() -> None:
     looks = {f"look {number}": look for number, look in enumerate(fast.looks, start=1)}
     swept = {path.parent.name: Checkpoint.load(path) for path in args.sweep.glob("*/best.pth")} if args.sweep else {}
     with tempfile.TemporaryDirectory() as scratch:
-        base = {"ViT-B/16": Checkpoint.load(untrained("base", Path(scratch, "base.pth")))} if args.base else {}
-        engines: dict[str, Engine] = {name: open_engine(c, "auto") for name, c in (rivals | {"fast": fast}).items()}
+        base = {BASE: Checkpoint.load(untrained("base", Path(scratch, "base.pth")))} if args.base else {}
+        models = rivals | base | {"fast": fast} | {file.stem: Checkpoint.load(file) for file in args.also}
+        engines: dict[str, Engine] = {name: open_engine(model, "auto") for name, model in models.items()}
         if args.int8:
-            file = Path(scratch, "fast.onnx")
-            options = ["--weights", fast_file, "--out", file, "--data-dir", args.data_dir]
+            file, source = Path(scratch, "fast.onnx"), [fast_file, *args.also][-1]
+            options = ["--weights", source, "--out", file, "--data-dir", args.data_dir]
             run_python(REPO / "tools.py", "export", "--int8", *options)
-            engines["fast, int8"] = OnnxEngine(file)
-    runs = {name: run_all(engine, pixels) for name, engine in engines.items()}
-    speeds = photos_per_second(rivals | looks | swept | base, "auto")
-    for name, (_, speed) in runs.items():  # a rival gets the better of its real pass and its best batch size
-        speeds[name] = max(speed, speeds.get(name, 0))
+            engines[f"{source.stem}, int8"] = OnnxEngine(file)
+    runs, speeds = run_in_turns(engines, pixels)
+    runs.pop(BASE, None)
 
-    was_right, rows = runs["original"][0].argmax(axis=1) == labels, []
-    for name, (probabilities, _) in runs.items():
+    was_right, rows = runs["original"].argmax(axis=1) == labels, []
+    for name, probabilities in runs.items():
         is_right = probabilities.argmax(axis=1) == labels
         gained, lost = int((is_right & ~was_right).sum()), int((was_right & ~is_right).sum())
         accuracy = with_interval(is_right.mean(), *wilson_interval(is_right.mean(), len(labels)))
         change = with_interval((gained - lost) / len(labels), *change_interval(gained, lost, len(labels)), "+")
         rows.append([name, accuracy, change, f"{speeds[name]:.1f} ({speeds[name] / speeds['original']:.2f}x)"])
-    rows += [[name, "", "", f"{speeds[name]:.1f} ({speeds[name] / speeds['original']:.2f}x)"] for name in looks | base]
+    rows += [[name, "", "", f"{speeds[name]:.1f} ({speeds[name] / speeds['original']:.2f}x)"] for name in base]
     print_table(["", f"Accuracy on {len(labels):,}, %", "Change, points", "Photos/s"], rows)
 
     singly = {name: TorchEngine(checkpoint, "auto") for name, checkpoint in ({"original": original} | looks).items()}
     latency = take_turns({name: partial(engine, pixels[:1]) for name, engine in singly.items()}, rounds=15)
-    first, _ = run_all(singly["look 1"], pixels)
+    first = run_all(singly["look 1"], pixels if args.sweep else pixels[::4])
     share = (sureness(first) < (fast.threshold or 0)).mean()
     mean, worst = (1000 * (latency["look 1"] + part * latency.get("look 2", 0)) for part in (share, 1))
-    print(f"\n{share:.1%} of the photos got a second look.")
+    print(f"\n{share:.1%} of {len(first):,} photos got a second look.")
     print(
         f"One photo: {1000 * latency['original']:.1f} ms before; now {mean:.1f} on average, and {worst:.1f} at worst."
     )
 
     if args.sweep:
+        speeds |= photos_per_second(looks | swept, "auto")
         series: dict[str, list[Point]] = defaultdict(list)
 
         def add(name: str, speed: float, accuracy: float) -> None:
             series[name].append(Point(speed, accuracy, *wilson_interval(accuracy, len(labels))))
 
-        add("accelerate, as it chose", speeds["fast"], np.mean(runs["fast"][0].argmax(axis=1) == labels))
+        add("accelerate, as it chose", speeds["fast"], np.mean(runs["fast"].argmax(axis=1) == labels))
         least_sure = sureness(first).argsort()[: round(CURVE_SHARES[-1] * len(labels))]
-        second, _ = run_all(singly.get("look 2", singly["look 1"]), pixels[least_sure])
+        second = run_all(singly.get("look 2", singly["look 1"]), pixels[least_sure])
         for share in CURVE_SHARES if len(looks) > 1 else ():
             answers, count = first.argmax(axis=1), round(share * len(labels))
             answers[least_sure[:count]] = second[:count].argmax(axis=1)

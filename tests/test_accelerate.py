@@ -9,11 +9,14 @@ import torch
 from PIL import Image
 from support import probabilities, snapshot, write_set
 
+from quickvit.analysis.promise import Trial
 from quickvit.analysis.speed import timed_pass
 from quickvit.checkpoint import Checkpoint
 from quickvit.inference.cascade import sureness
 from quickvit.inference.pytorch import TorchEngine
+from quickvit.model.architecture import Architecture
 from quickvit.training.distill import Look
+from quickvit.training.scout import scout
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -82,6 +85,22 @@ def test_when_nothing_meets_the_budget_it_says_so_and_writes_nothing(clone):
     assert snapshot("weights") == before
 
 
+@pytest.mark.parametrize(("best_centre", "pruning_helps"), [(1.0, True), (0.75, False)])
+def test_the_scout_teaches_only_the_kinds_of_look_that_pay(best_centre, pruning_helps):
+    def try_look(look):
+        share = look.image_size / 256
+        harm = 5 * bool(look.merge_tokens) + 5 * (look.prune_keep < 1 and not pruning_helps)
+        divergence = 1 - share + abs(look.centre - best_centre) / 100 + harm
+        losses = np.full(100, 0.5 * (share < 0.5))
+        return Trial(str(look), 1.0, share**2 * look.prune_keep, divergence, np.linspace(0, 1, 100), losses, losses)
+
+    looks, closer = scout(Architecture(256, 16, 16, 4, 2), try_look, try_look(Look(256)), 0.01, False)
+    assert looks[:3] == [Look(size, centre=best_centre) for size in (96, 112, 128)]
+    assert [look.prune_keep for look in looks[3:]] == [0.7] * 3 * pruning_helps
+    assert [look.image_size for look in closer] == [128, 160, 192, 224]
+    assert list(closer)[-1].centre > 0.9
+
+
 def test_training_photos_that_were_moved_to_val_do_not_count(clone, data):
     clone.train()
     for number in range(6):
@@ -96,7 +115,10 @@ def cascade(trained):
     """Half of the val photos get its second look."""
     best, photos = Checkpoint.load(trained / "weights/best.pth"), sorted(trained.glob("data/val/*/*"))
     pixels = np.stack([best.preprocessing.view.pixels(photo) for photo in photos])
-    looks = replace(Look(8).of(best), temperature=2.0), replace(Look(16, prune_keep=0.5).of(best), temperature=0.5)
+    looks = (
+        replace(Look(8, centre=0.75).of(best), temperature=2.0),
+        replace(Look(16, prune_keep=0.5).of(best), temperature=0.5),
+    )
     first, second = (TorchEngine(look, "cpu")(pixels) for look in looks)
     leads = np.sort(np.diff(np.sort(first)[:, -2:]).ravel())
     threshold = float(leads[8:18][np.diff(leads)[8:18].argmax()] + np.diff(leads)[8:18].max() / 2)

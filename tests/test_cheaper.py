@@ -166,6 +166,8 @@ def test_fewer_pixels_and_no_colour_match_torchvision():
         assert torch.equal(reduced(image_size=size, shrink_from=16, drop_rows=True), nearest)
         smooth = reference.resize(images[0], [size, size], reference.InterpolationMode.BICUBIC, antialias=True)
         torch.testing.assert_close(reduced(image_size=size, shrink_from=16), smooth, atol=1e-3, rtol=0)
+        middle = reference.resized_crop(images[0], 2, 2, 12, 12, [size, size], reference.InterpolationMode.BICUBIC)
+        torch.testing.assert_close(reduced(image_size=size, shrink_from=16, centre=0.75), middle, atol=1e-3, rtol=0)
     torch.testing.assert_close(reduced(grayscale=True), reference.rgb_to_grayscale(images[0], 3))
 
 

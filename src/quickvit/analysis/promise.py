@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from quickvit.analysis.calibration import fit_temperature
@@ -28,6 +29,7 @@ class Trial:
     name: str
     temperature: float
     seconds: float  # a photo
+    divergence: float  # of its probabilities from the original's: a far steadier measure than a count of mistakes
     sureness: np.ndarray
     expected_losses: np.ndarray
     real_losses: np.ndarray  # 1 where only the original is right, and -1 where only this look is
@@ -57,6 +59,7 @@ def make_trial(name: str, seconds: float, logits: Tensor, original_logits: Tenso
         name,
         temperature,
         seconds,
+        F.kl_div(logits.log_softmax(dim=1), original_logits.softmax(dim=1), reduction="batchmean").item(),
         sureness(logits.softmax(dim=1).numpy()),
         (chances[photos, theirs] - chances[photos, ours]).double().numpy(),
         ((theirs == labels).long() - (ours == labels).long()).numpy(),
@@ -66,7 +69,7 @@ def make_trial(name: str, seconds: float, logits: Tensor, original_logits: Tenso
 def _trust(logits: Tensor, original_logits: Tensor, labels: Tensor) -> float:
     """The new model's say in what is probably true. It gets no more than the labels prove that it deserves."""
     blends = (torch.lerp(original_logits, logits, trust) for trust in TRUSTS)
-    misfits = torch.stack([torch.nn.functional.cross_entropy(blend, labels, reduction="sum") for blend in blends])
+    misfits = torch.stack([F.cross_entropy(blend, labels, reduction="sum") for blend in blends])
     return float(TRUSTS[((-misfits).softmax(dim=0).cumsum(dim=0) < TRUST_QUANTILE).sum()])
 
 

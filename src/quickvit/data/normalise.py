@@ -39,9 +39,11 @@ class Normalise(nn.Module):
         kept_rows = blend = None
         if source != size and preprocessing.drop_rows:
             kept_rows = (2 * torch.arange(size) + 1) * source // (2 * size)  # the row under each new row's centre
-        elif source != size:
+        elif source != size or preprocessing.centre < 1:
+            edge = round(source * (1 - preprocessing.centre) / 2)
             # Resizing is linear, so it is this [size, source] matrix, which every runtime computes alike.
-            blend = F.interpolate(torch.eye(source)[None, None], (size, source), mode="bicubic", antialias=True)[0, 0]
+            rows = torch.eye(source)[None, None, edge : source - edge]
+            blend = F.interpolate(rows, (size, source), mode="bicubic", antialias=True)[0, 0]
         self.register_buffer("kept_rows", kept_rows)
         self.register_buffer("blend", blend)
 

@@ -62,6 +62,7 @@ class Preprocessing:
     grayscale: bool = False
     shrink_from: int | None = None  # the pixels arrive at this size, and are brought to image_size on the device
     drop_rows: bool = False  # by dropping rows and columns, not smoothly
+    centre: float = 1.0  # share of each side that a smooth shrink keeps
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Preprocessing":

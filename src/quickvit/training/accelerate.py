@@ -20,20 +20,17 @@ from quickvit.data.loader import Loader, in_batches
 from quickvit.data.normalise import Normalise
 from quickvit.inference.cascade import open_engine
 from quickvit.messages import UserError, notice
-from quickvit.model.architecture import Architecture
 from quickvit.runtime import Runtime, photos_per_pass
 from quickvit.settings import Settings
 from quickvit.training.distill import Look, teach_looks
 from quickvit.training.probe import fit_head
 from quickvit.training.scoring import run_over
+from quickvit.training.scout import PRUNE_KEEP, scout
 
 MAX_VAL_PHOTOS = 2000
-SCOUTED_GRIDS = (1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4)  # shares of the original's grid
-SCOUTING_SLACK = 2.0  # teaching will cut a view's loss, so the scout allows this many times the user's
 TEACHING_PASSES = 2.0  # what teaching may cost, in passes of the original over the training photos; finetune costs 3.5
 MAX_EPOCHS = 10
 ORIGINAL = "the original"
-PRUNE_KEEP = 0.7
 MIN_SPEEDUP = 1.1
 TIMING_NOISE = 1.03  # among plans this close to the fastest, the best worst case wins
 
@@ -58,17 +55,6 @@ class Search:
 
         second_look = calibrated(plan.second) if plan.second else None
         return replace(calibrated(plan.first), threshold=plan.threshold, second_look=second_look)
-
-
-def _looks_around(grid: int, shape: Architecture) -> list[Look]:
-    """Teaching lets a smaller view do this grid's work, and pruning lets a larger one cost as little."""
-    step = max(1, round(shape.grid_size / 16))
-
-    def size(steps: int) -> int:
-        return min(max(1, grid + steps * step), shape.grid_size) * shape.patch_size
-
-    looks = [Look(size(steps)) for steps in (-2, -1, 0)] + [Look(size(steps), 0, PRUNE_KEEP) for steps in (-1, 0, 1)]
-    return list(dict.fromkeys([*looks, Look(size(0), replace(shape, image_size=size(0)).usual_merge_tokens)]))
 
 
 def make_student(original: Checkpoint, backbone: Checkpoint | None) -> Checkpoint:
@@ -112,9 +98,16 @@ class Accelerator:
             student, features = self._fit_head(student, logits)
 
         notice("2 of 4: scouting how small a view could do.")
-        models, trials, grid = self._scout(student, "student, " if is_new_backbone else "", max_loss)
+        label = "student, " if is_new_backbone else ""
+        full = make_trial(ORIGINAL, 1.0, self.original_logits, self.original_logits, self.labels)
 
-        looks = _looks_around(grid, student.architecture)
+        def try_look(look: Look) -> Trial:
+            return self._trial(f"{label}{look}", look.of(student))
+
+        looks, closer = scout(student.architecture, try_look, full, max_loss, is_new_backbone)
+        models = {trial.name: look.of(student) for look, trial in closer.items()} | {ORIGINAL: self.original}
+        trials = [*closer.values(), full]
+
         cost = np.mean([self._cost(look.of(student)) for look in looks])
         epochs = min(MAX_EPOCHS, TEACHING_PASSES / (3 * float(cost)))  # an update costs three passes
         notice(f"3 of 4: teaching {len(looks)} cheap looks, for {epochs:.1f} epochs.")
@@ -139,23 +132,6 @@ class Accelerator:
 
     def _scores(self, probabilities: np.ndarray) -> Scores:
         return Scores(self.classes, self.val.photos.paths, self.labels.numpy(), probabilities)
-
-    def _scout(
-        self, student: Checkpoint, label: str, max_loss: float
-    ) -> tuple[dict[str, Checkpoint], list[Trial], int]:
-        """Untaught views that are worth keeping, their trials, and the grid that a cascade of them would start from.
-
-        The scout goes by multiply-adds. Only the final choice goes by time.
-        """
-        shape = student.architecture
-        grids = sorted({max(1, round(share * shape.grid_size)) for share in SCOUTED_GRIDS + (1,) * bool(label)})
-        models = {f"{label}{look}": look.of(student) for look in (Look(grid * shape.patch_size) for grid in grids)}
-        trials = [self._trial(name, model) for name, model in models.items()]
-        closer = [*trials, make_trial(ORIGINAL, 1.0, self.original_logits, self.original_logits, self.labels)]
-        plans = [best_plan(trial, closer, SCOUTING_SLACK * max_loss) for trial in trials]
-        place = min(range(len(plans)), key=lambda index: (not plans[index].is_within, plans[index].seconds))
-        models[ORIGINAL] = self.original
-        return {trial.name: models[trial.name] for trial in closer[place:]}, closer[place:], grids[place]
 
     def _fit_head(self, student: Checkpoint, original_logits: Tensor) -> tuple[Checkpoint, Tensor]:
         """A new backbone first learns the original's answers from its full view. Also returns its features there."""

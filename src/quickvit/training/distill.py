@@ -32,14 +32,20 @@ class Look:
     image_size: int
     merge_tokens: int = 0
     prune_keep: float = 1.0
+    centre: float = 1.0
 
     def of(self, checkpoint: Checkpoint) -> Checkpoint:
         """A model that takes the same pixels as this one, and shrinks them for itself."""
-        changed, source_size = checkpoint.plain().changed(**vars(self)), checkpoint.preprocessing.view.image_size
-        return replace(changed, preprocessing=replace(changed.preprocessing, shrink_from=source_size, drop_rows=False))
+        changed = checkpoint.plain().changed(
+            self.image_size, merge_tokens=self.merge_tokens, prune_keep=self.prune_keep
+        )
+        source_size = checkpoint.preprocessing.view.image_size
+        seen = replace(changed.preprocessing, shrink_from=source_size, drop_rows=False, centre=self.centre)
+        return replace(changed, preprocessing=seen)
 
     def __str__(self) -> str:
-        return f"{self.image_size} px{' merged' if self.merge_tokens else ' pruned' if self.prune_keep < 1 else ''}"
+        thinned = " merged" if self.merge_tokens else " pruned" if self.prune_keep < 1 else ""
+        return f"{self.image_size} px{thinned}" + f" of the middle {self.centre:.0%}" * (self.centre < 1)
 
 
 class Imitation(nn.Module):
