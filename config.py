@@ -15,11 +15,13 @@ model = "tiny"  # tiny, small or base
 pretrained = None  # a Hugging Face id, a local folder or file, or a best.pth; it brings its own architecture
 image_size = 224  # in pixels, a multiple of the patch size; None is grid_size patches
 grid_size = 14  # patches along each side when image_size is None
+stem = None  # patch cuts the image into squares; conv runs convolutions first, and learns sooner; None is patch
 patch_size = None  # None takes it from the model: 16 for tiny, small and base
 embed_dim = None  # None takes it from the model: 192, 384, 768
 depth = None  # None takes it from the model: 12
 num_heads = None  # None takes it from the model: 3, 6, 12
-position_std = 0.02  # size of the position embeddings at the start
+positions = "random"  # how the position embeddings start: random, or as waves (sin-cos)
+position_std = 0.02  # and their size then
 
 # ---- Fewer patches (docs/cheaper.md)
 router = None  # gumbel or ste learn which patches to keep; random is their control
@@ -43,8 +45,11 @@ drop_rows_from = None  # make images this large, then drop rows and columns down
 epochs = 50
 batch_size = 64  # photos at a time on each GPU
 accumulation_steps = 1  # batches added up for each update
-lr = 3e-4  # AdamW's peak learning rate; None suits it to the pretrained weights
+optimizer = "adamw"  # or muon, for the hidden matrices, with AdamW for the rest
+lr = 3e-4  # the peak learning rate; None suits it to the pretrained weights
 warmup_fraction = 0.1  # share of the updates over which the lr climbs, before its cosine fall
+hold_fraction = 0.0  # share of the updates for which it stays at its peak in between
+start_scale = 1.0  # training begins on images this share of image_size, and grows them twice, which saves time
 weight_decay = 0.05  # on weight matrices only
 max_grad_norm = 1.0  # gradients are clipped to this; None does not clip
 label_smoothing = 0.1
@@ -73,17 +78,42 @@ presets = {
         model="tiny",
         pretrained=None,
         image_size=224,
+        stem="patch",
+        positions="random",
         position_std=1.0,
         min_crop_area=0.7,
         jitter=0.2,
         epochs=50,
         batch_size=64,
+        optimizer="adamw",
         lr=3e-4,
         warmup_fraction=0.1,
+        hold_fraction=0.0,
         weight_decay=0.05,
         max_grad_norm=None,
         label_smoothing=0.1,
         dropout=0.1,
+    ),
+    # The quickest way that we know to a good model from scratch (docs/speedrun.md).
+    "speedrun": dict(
+        pretrained=None,
+        image_size=64,
+        stem="conv",
+        patch_size=16,
+        embed_dim=128,
+        depth=6,
+        num_heads=4,
+        positions="waves",
+        position_std=0.2,
+        min_crop_area=0.5,
+        jitter=0.0,
+        epochs=20,
+        batch_size=64,
+        optimizer="muon",
+        lr=2e-3,
+        warmup_fraction=0.05,
+        hold_fraction=0.4,
+        start_scale=0.7,
     ),
     # A frozen backbone and a head fitted in seconds: the choice for a laptop.
     "probe": dict(

@@ -18,6 +18,8 @@ from PIL import Image
 REPO = Path(__file__).resolve().parents[1]
 HERE = REPO / "benchmarks"
 sys.path.insert(0, str(REPO / "src"))
+# quickvit tells glibc this for itself. timm does not, and gains from it on a CPU.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
 
 def make_photos(root: Path, counts: dict[str, int], size: tuple[int, int]) -> Path:
@@ -54,6 +56,10 @@ class Measured:
     seconds: float
     peak_bytes: int  # of the process and its children, with shared pages counted once
     output: str
+
+
+def as_flags(values: dict[str, object]) -> list[object]:
+    return [part for name, value in values.items() for part in (f"--{name.replace('_', '-')}", value)]
 
 
 def run_python(*args: object, env: dict[str, str] | None = None, watch_memory: bool = False) -> Measured:

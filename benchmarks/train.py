@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from harness import HERE, REPO, link_subset, make_photos, print_table, run_python
+from harness import ALLOCATOR, HERE, REPO, as_flags, link_subset, make_photos, print_table, run_python
 
 from quickvit.data.augment import augment
 from quickvit.data.dataset import load_datasets
@@ -21,8 +21,6 @@ from quickvit.settings import load_settings
 from quickvit.training.batches import epoch_batches
 
 ON_GPU = torch.cuda.is_available()
-# quickvit sets these for itself. timm does not, so this row shows how much of the gap is just that.
-ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 # Runs a script, then prints the most GPU memory that it held.
 WITH_GPU_PEAK = """import atexit, runpy, sys, torch
 atexit.register(lambda: print(torch.cuda.max_memory_reserved()))
@@ -66,7 +64,7 @@ def main() -> None:
             make_photos(data, counts, (500, 375))
         shared = {name: getattr(args, name) for name in ("epochs", "batch_size", "image_size", "dropout")}
         shared["data_dir"] = data
-        flags = [part for name, value in shared.items() for part in (f"--{name.replace('_', '-')}", value)]
+        flags = as_flags(shared)
         peer = HERE / "peer_train.py"
         ours = [REPO / "train.py", "--cache-dir", cache, "--output-dir", out]
         contenders: dict[str, list[object]] = {

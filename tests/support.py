@@ -16,7 +16,8 @@ REPO = Path(__file__).parents[1]
 PINNED = {
     **{"data_dir": "data", "val_fraction": 0.2, "rebalance": False, "cache_dir": None, "cache_gb": 1.0},
     **{"model": "tiny", "pretrained": None, "image_size": 16, "grid_size": 4, "patch_size": 4, "embed_dim": 16},
-    **{"depth": 2, "num_heads": 2, "position_std": 0.02},
+    **{"depth": 2, "num_heads": 2, "stem": None, "positions": "random", "position_std": 0.02},
+    **{"optimizer": "adamw", "hold_fraction": 0.0, "start_scale": 1.0},
     **{"router": None, "keep_ratio": 0.5, "mae_weight": 0.0, "router_epochs": 0, "router_lr": 1e-3, "teacher": None},
     **{"merge_tokens": 0, "prune_keep": 1.0, "grayscale": False, "drop_rows_from": None},
     **{"min_crop_area": 0.7, "flip": True, "jitter": 0.2, "crop_fraction": 0.875},
@@ -26,6 +27,8 @@ PINNED = {
     **{"output_dir": "weights", "device": "cpu", "precision": "auto", "compile": "off", "workers": 2},
     **{"save_minutes": 10.0, "tensorboard": False},
 }
+# What the speedrun preset turns on, at a size for tests.
+SPEEDRUN = {"stem": "conv", "positions": "waves", "optimizer": "muon", "hold_fraction": 0.4, "start_scale": 0.5}
 
 
 def photo(seed, size=(48, 40), tint=None):

@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import history_in, write_set
+from support import SPEEDRUN, history_in, write_set
 
 from quickvit import Classifier
 from quickvit.data.loader import Loader
@@ -36,7 +36,8 @@ def test_cuda_graphs_train_like_eager(clone, accumulation_steps):
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
-def test_a_step_never_waits_for_the_gpu(clone, data, monkeypatch, precision):
+@pytest.mark.parametrize("recipe", [{}, SPEEDRUN])
+def test_a_step_never_waits_for_the_gpu(clone, data, monkeypatch, precision, recipe):
     def strict(step, batch, call=Step.__call__):
         torch.cuda.set_sync_debug_mode("error" if step.optimizer.state else "default")
         try:
@@ -45,7 +46,7 @@ def test_a_step_never_waits_for_the_gpu(clone, data, monkeypatch, precision):
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(Step, "__call__", strict)
-    clone.train(device="cuda", precision=precision, accumulation_steps=2)
+    clone.train(device="cuda", precision=precision, accumulation_steps=2, **recipe)
     assert Path("weights/best.pth").exists()
 
 
@@ -65,9 +66,9 @@ def test_half_precision_and_the_captured_graph_agree_with_the_cpu(trained):
 
 
 @pytest.mark.parametrize(
-    "flags", [{"router": "ste", "mae_weight": 1}, {"merge_tokens": 4}, {"prune_keep": 0.5}], ids=str
+    "flags", [{"router": "ste", "mae_weight": 1}, {"merge_tokens": 4}, {"prune_keep": 0.5}, SPEEDRUN], ids=str
 )
-def test_dropping_patches_compiles_and_is_captured(clone, data, flags):
+def test_each_kind_of_model_compiles_and_is_captured(clone, data, flags):
     torch.compiler.reset()
     assert "Compiling failed" not in clone.train(device="cuda", compile="on", epochs=6, depth=3, **flags).err
     classifier, photos = Classifier.load("weights/best.pth", "cuda"), sorted(data.glob("val/*/*"))

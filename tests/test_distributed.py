@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import history_in, weights_in, write, write_set
+from support import SPEEDRUN, history_in, weights_in, write, write_set
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
 TORCHRUN += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
@@ -39,8 +39,10 @@ def test_two_processes_equal_one(clone):
 
 
 @pytest.mark.usefixtures("no_report")
-def test_two_processes_teach_and_train_a_router_as_one_does(clone, data, trained):
-    flags = {"router": "ste", "mae_weight": 1, "router_epochs": 1, "teacher": trained / "weights/best.pth"}
+@pytest.mark.parametrize("with_router", [True, False])
+def test_two_processes_train_a_taught_router_or_a_speedrun_as_one_does(clone, data, trained, with_router):
+    router = {"router": "ste", "mae_weight": 1, "router_epochs": 1, "teacher": trained / "weights/best.pth"}
+    flags = router if with_router else SPEEDRUN
     pair = clone.launch(TORCHRUN, "train", **flags, output_dir="pair")
     assert pair.status == 0, pair.err
     clone.train(**flags, accumulation_steps=2)

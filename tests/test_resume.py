@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from support import history_in, snapshot, weights_in, write_set
+from support import SPEEDRUN, history_in, snapshot, weights_in, write_set
 
 from quickvit.checkpoint import Checkpoint
 from quickvit.training.step import Step
@@ -25,9 +25,12 @@ def assert_same_run(folder, other):
         assert row | {"images_per_second": 0} == pytest.approx(expected | {"images_per_second": 0})
 
 
-@pytest.mark.parametrize(("number", "update"), [(signal.SIGINT, 11), (signal.SIGTERM, 8), (signal.SIGTERM, 24)])
-def test_a_signal_saves_and_a_bare_resume_ends_the_same(clone, data, monkeypatch, number, update):
-    clone.train(output_dir="unbroken", **RANDOM_RECIPE)
+@pytest.mark.parametrize(
+    ("number", "update", "recipe"),
+    [(signal.SIGINT, 11, {}), (signal.SIGTERM, 8, {}), (signal.SIGTERM, 24, {}), (signal.SIGINT, 11, SPEEDRUN)],
+)
+def test_a_signal_saves_and_a_bare_resume_ends_the_same(clone, data, monkeypatch, number, update, recipe):
+    clone.train(output_dir="unbroken", **RANDOM_RECIPE, **recipe)
     calls = iter(range(1, 100))
 
     def interrupted(step, batch, call=Step.__call__):
@@ -36,7 +39,7 @@ def test_a_signal_saves_and_a_bare_resume_ends_the_same(clone, data, monkeypatch
         return call(step, batch)
 
     monkeypatch.setattr(Step, "__call__", interrupted)
-    stopped = clone.run("train", **RANDOM_RECIPE)
+    stopped = clone.run("train", **RANDOM_RECIPE, **recipe)
     assert stopped.status == 130 and "--resume" in stopped.err
     clone.train("--resume")
     assert next(calls) == 25  # no update was repeated

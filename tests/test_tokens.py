@@ -108,13 +108,14 @@ def test_inference_is_deterministic_and_ignores_the_rest_of_the_batch(changes):
     depth=st.integers(1, 6),
     router=st.sampled_from([None, *ROUTERS]),
     keep_ratio=st.floats(0.01, 1),
+    stem=st.sampled_from(["patch", "conv"]),
     thinning=st.one_of(
         st.fixed_dictionaries({"merge_tokens": st.integers(0, 40)}),
         st.fixed_dictionaries({"prune_keep": st.floats(0.01, 1)}),
     ),
 )
-def test_token_counts_and_multiply_adds_are_what_really_runs(grid, depth, router, keep_ratio, thinning):
-    model = build(image_size=4 * grid, depth=depth, router=router, keep_ratio=keep_ratio, **thinning)
+def test_token_counts_and_multiply_adds_are_what_really_runs(grid, depth, router, keep_ratio, stem, thinning):
+    model = build(image_size=4 * grid, depth=depth, router=router, keep_ratio=keep_ratio, stem=stem, **thinning)
     seen = []
     for block in model.blocks:
         block.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))

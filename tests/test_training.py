@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import history_in, snapshot, weights_in, write_set
+from support import SPEEDRUN, history_in, snapshot, weights_in, write_set
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -110,7 +110,8 @@ def test_fp16_trains_with_a_scaler(clone, data):
 
 
 @pytest.mark.usefixtures("no_report")
-def test_a_step_reads_nothing_back_from_the_device(clone, data, monkeypatch):
+@pytest.mark.parametrize("recipe", [{}, SPEEDRUN])
+def test_a_step_reads_nothing_back_from_the_device(clone, data, monkeypatch, recipe):
     operations = set()
 
     class Recorder(TorchDispatchMode):
@@ -123,7 +124,7 @@ def test_a_step_reads_nothing_back_from_the_device(clone, data, monkeypatch):
             return call(step, batch)
 
     monkeypatch.setattr(Step, "__call__", recorded)
-    clone.train(epochs=1, accumulation_steps=2, dropout=0.1, drop_path=0.1, patch_dropout=0.5)
+    clone.train(epochs=1, accumulation_steps=2, dropout=0.1, drop_path=0.1, patch_dropout=0.5, **recipe)
     assert "_fused_adamw_" in operations
     assert not operations & {"_local_scalar_dense", "item", "nonzero", "is_nonzero"}
 
@@ -167,10 +168,11 @@ def test_a_diverging_run_stops_and_saves_nothing_non_finite(clone, data):
 
 
 @pytest.mark.usefixtures("no_report")
-def test_one_non_finite_batch_is_skipped(clone, data, monkeypatch):
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_one_non_finite_batch_is_skipped(clone, data, monkeypatch, optimizer):
     poison = iter([1, math.nan])
     monkeypatch.setattr(Objective, "forward", lambda *args, real=Objective.forward: real(*args) * next(poison, 1))
-    clone.train(epochs=6)
+    clone.train(epochs=6, optimizer=optimizer)
     assert history_in("weights")[-1]["val_accuracy"] == 1
 
 

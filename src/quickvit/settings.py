@@ -48,10 +48,12 @@ class ModelSettings:
     pretrained: Text | None
     image_size: Pixels | None
     grid_size: Count
+    stem: Literal["patch", "conv"] | None
     patch_size: Count | None
     embed_dim: Count | None
     depth: Count | None
     num_heads: Count | None
+    positions: Literal["random", "waves"]
     position_std: Amount
     router: Literal["gumbel", "ste", "random"] | None
     keep_ratio: Share
@@ -74,8 +76,11 @@ class TrainingSettings:
     epochs: Whole
     batch_size: Count
     accumulation_steps: Count
+    optimizer: Literal["adamw", "muon"]
     lr: Positive | None
     warmup_fraction: Chance
+    hold_fraction: Chance
+    start_scale: Share
     weight_decay: Amount
     max_grad_norm: Positive | None
     label_smoothing: Chance
@@ -197,6 +202,8 @@ def load_settings(
     chosen |= checked_layer(flags or {}, "a flag")
     if "grid_size" in chosen:
         chosen.setdefault("image_size", None)
+    if "model" in chosen:  # or a preset's own width and depth would silently outrank the size that was asked for
+        chosen = dict.fromkeys(overrides["preset"].keys() & {"embed_dim", "depth", "num_heads"}) | chosen
     overrides["chosen"] = overrides["chosen"] | chosen
     values = defaults | overrides["copy"] | overrides["preset"] | overrides["chosen"]
 
@@ -219,6 +226,8 @@ def _check_together(values: dict[str, Any], chosen: dict[str, Any]) -> None:
         raise UserError("linear_fit, frozen_fraction and an lr of None all need trained weights. Set pretrained.")
     if not pretrained and not values["epochs"]:
         raise UserError("epochs is 0, so nothing would be trained. Use 1 or more, or --preset probe.")
+    if values["warmup_fraction"] + values["hold_fraction"] >= 1:
+        raise UserError("warmup_fraction and hold_fraction leave the lr no time to fall. Keep their sum under 1.")
     if not router and "keep_ratio" in chosen:
         raise UserError("keep_ratio has no effect without a router. Set router to ste, gumbel or random.")
     if values["mae_weight"] and (not router or values["merge_tokens"] or values["prune_keep"] < 1):

@@ -5,6 +5,14 @@ from itertools import pairwise
 from quickvit.model.architecture import Architecture
 
 
+def embedding_multiply_adds(shape: Architecture) -> int:
+    if shape.stem == "patch":
+        return shape.image_size**2 * 3 * shape.embed_dim
+    widths, pixels = shape.stem_widths, (shape.image_size // 2) ** 2
+    stages = sum(pixels // 4**stage * 9 * before * after for stage, (before, after) in enumerate(pairwise(widths)))
+    return pixels * 9 * 3 * widths[0] + stages + shape.num_patches * widths[-1] * shape.embed_dim
+
+
 def multiply_adds(shape: Architecture, classes: int) -> int:
     """Norms, softmax and GELU are not counted, as is usual. The attention products are."""
     dim, hidden = shape.embed_dim, round(shape.embed_dim * shape.mlp_ratio)
@@ -13,7 +21,7 @@ def multiply_adds(shape: Architecture, classes: int) -> int:
         attention = tokens * 3 * dim**2 + queries * (2 * tokens * dim + dim**2)
         return attention + mlp_tokens * 2 * dim * hidden
 
-    total = shape.num_patches * 3 * shape.patch_size**2 * dim
+    total = embedding_multiply_adds(shape)
     if shape.router in ("gumbel", "ste"):
         total += shape.num_patches * (dim + 1) * (dim // 2)
     for before, after in pairwise(shape.token_counts):

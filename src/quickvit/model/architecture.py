@@ -7,12 +7,13 @@ from typing import Any
 from quickvit.messages import UserError
 from quickvit.settings import ModelSettings
 
-SIZES = {
-    "tiny": {"patch_size": 16, "embed_dim": 192, "depth": 12, "num_heads": 3},
-    "small": {"patch_size": 16, "embed_dim": 384, "depth": 12, "num_heads": 6},
-    "base": {"patch_size": 16, "embed_dim": 768, "depth": 12, "num_heads": 12},
+SIZES: dict[str, dict[str, Any]] = {
+    "tiny": {"stem": "patch", "patch_size": 16, "embed_dim": 192, "depth": 12, "num_heads": 3},
+    "small": {"stem": "patch", "patch_size": 16, "embed_dim": 384, "depth": 12, "num_heads": 6},
+    "base": {"stem": "patch", "patch_size": 16, "embed_dim": 768, "depth": 12, "num_heads": 12},
 }
 MAX_GRID_SIZE = 128
+MIN_STEM_WIDTH = 16
 ALL_PATCHES: dict[str, Any] = {"router": None, "keep_ratio": 1.0, "merge_tokens": 0, "prune_keep": 1.0}
 
 
@@ -30,6 +31,7 @@ class Architecture:
     keep_ratio: float = 1.0
     merge_tokens: int = 0
     prune_keep: float = 1.0
+    stem: str = "patch"
 
     def __post_init__(self) -> None:
         size, patch = self.image_size, self.patch_size
@@ -42,6 +44,8 @@ class Architecture:
             )
         if self.embed_dim % self.num_heads:
             raise UserError(f"embed_dim {self.embed_dim} is not a multiple of num_heads {self.num_heads}. Change one.")
+        if self.stem == "conv" and (patch < 2 or patch.bit_count() > 1):
+            raise UserError(f"a conv stem halves the image, so patch_size cannot be {patch}. Use 4, 8, 16 or 32.")
         if self.merge_tokens and self.prune_keep < 1:
             raise UserError("a model can merge or prune, but not both. Set merge_tokens to 0, or prune_keep to 1.")
 
@@ -52,6 +56,12 @@ class Architecture:
     @property
     def num_patches(self) -> int:
         return self.grid_size**2
+
+    @property
+    def stem_widths(self) -> list[int]:
+        """The channels after each halving in a conv stem: 24, 48, 96 and 192 for tiny."""
+        halvings = self.patch_size.bit_length() - 1
+        return [max(MIN_STEM_WIDTH, self.embed_dim // 2**left) for left in reversed(range(halvings))]
 
     @property
     def kept_patches(self) -> int:

@@ -21,6 +21,8 @@ def resample_positions(positions: Tensor, grid_size: int) -> Tensor:
     old_size = math.isqrt(patches.shape[1])
     if old_size == grid_size:
         return positions
-    grid = patches.mT.unflatten(2, (old_size, old_size))  # [1, D, G, G]
-    grid = F.interpolate(grid, (grid_size, grid_size), mode="bicubic", antialias=True)
+    # Resizing is linear. As a [new, old] matrix, it has a gradient on every device.
+    identity = torch.eye(old_size, device=positions.device)[None, None]
+    blend = F.interpolate(identity, (grid_size, old_size), mode="bicubic", antialias=True)[0, 0].to(positions.dtype)
+    grid = blend @ patches.mT.unflatten(2, (old_size, old_size)) @ blend.T  # [1, D, G, G] -> [1, D, new, new]
     return torch.cat([cls, grid.flatten(2).mT], dim=1)

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from quickvit.model.architecture import Architecture
 from quickvit.model.layers import EncoderBlock, PatchEmbed
+from quickvit.model.position import resample_positions, wave_positions
+from quickvit.model.stem import ConvStem
 from quickvit.tokens.dropout import PatchDropout
 from quickvit.tokens.router import make_router
 from quickvit.tokens.thinner import Thinner
@@ -15,7 +17,7 @@ class VisionTransformer(nn.Module):
         super().__init__()
         self.shape = shape
         dim, depth = shape.embed_dim, shape.depth
-        self.patch_embed = PatchEmbed(shape.patch_size, dim)
+        self.patch_embed = ConvStem(shape) if shape.stem == "conv" else PatchEmbed(shape.patch_size, dim)
         self.cls_token = nn.Parameter(torch.zeros(1, 1, dim))  # belongs to no patch, and collects the answer
         self.pos_embed = nn.Parameter(torch.zeros(1, 1 + shape.num_patches, dim))  # tells each token where it is
         self.pos_drop = nn.Dropout(dropout)
@@ -28,9 +30,13 @@ class VisionTransformer(nn.Module):
         self.router = make_router(shape)
         self.patch_drop = PatchDropout()
 
-    def initialise(self, position_std: float) -> None:
+    @torch.no_grad()
+    def initialise(self, position_std: float, positions: str = "random") -> None:
         """Draw the starting weights. Small ones make each block begin close to doing nothing."""
         nn.init.normal_(self.pos_embed, std=position_std)
+        if positions == "waves":  # neighbours then start alike, and need not learn that they are neighbours
+            waves = wave_positions(self.shape.grid_size, self.shape.embed_dim)
+            self.pos_embed.copy_(waves * position_std / waves.std())
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 nn.init.normal_(module.weight, std=0.02)
@@ -40,7 +46,8 @@ class VisionTransformer(nn.Module):
         """[B, 3, 224, 224] -> [B, 1 + 196, D]"""
         patches = self.patch_embed(images)
         cls = self.cls_token.expand(patches.shape[0], -1, -1)
-        return self.pos_drop(torch.cat([cls, patches], dim=1) + self.pos_embed)
+        positions = resample_positions(self.pos_embed, images.shape[-1] // self.shape.patch_size)  # if the size differs
+        return self.pos_drop(torch.cat([cls, patches], dim=1) + positions)
 
     def encode(self, tokens: Tensor, thinner: Thinner | None = None, part: slice = slice(None)) -> Tensor:
         """Run the blocks, or a part of them."""

@@ -13,7 +13,6 @@ from quickvit.data.augment import augment, zoomed_draws
 from quickvit.data.loader import Loader, in_batches
 from quickvit.data.normalise import Normalise
 from quickvit.messages import UserError, progress_bar
-from quickvit.model.position import resample_positions
 from quickvit.runtime import Runtime
 from quickvit.settings import Settings
 from quickvit.training.batches import Batch
@@ -65,21 +64,13 @@ class Imitation(nn.Module):
         self.views = {}
         for look in looks:
             seen = look.of(student)
-            shell = seen.build_model()  # lends its shape and its code; the weights will be self.model's
-            shell.set_submodule("head", nn.Identity())
-            # Resampling the positions is linear. As a matrix, it has a gradient on every device.
-            resample = resample_positions(torch.eye(self.model.pos_embed.shape[1])[None], shell.shape.grid_size)
-            self.views[look] = Normalise(seen.preprocessing).to(runtime.device), resample.to(runtime.device), shell
+            self.views[look] = Normalise(seen.preprocessing).to(runtime.device), seen.architecture
 
     def forward(self, frames: Tensor, draws: Tensor, photos: Tensor, weights: Tensor) -> Tensor:
-        normalise, resample, shell = self.views[self.look]
+        normalise, self.model.shape = self.views[self.look]  # the shape decides how tokens are thinned
         images = normalise(augment(frames, draws, self.view_size, jitter=False))
-        backbone: dict[str, Tensor] = {
-            name: value for name, value in self.model.named_parameters() if not name.startswith("head.")
-        }
-        backbone["pos_embed"] = resample @ self.model.pos_embed
         with self.runtime.autocast():
-            features = torch.func.functional_call(shell, backbone, images).float()
+            features = self.model.features(images).float()
         answers = (self.logits[photos] / SOFTENING).softmax(dim=1)
         losses = F.cross_entropy(self.model.head(features) / self.temperature, answers, reduction="none")
         losses = losses + (features - self.features[photos]).square().mean(dim=1) / self.spread

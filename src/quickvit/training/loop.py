@@ -92,8 +92,8 @@ class Trainer:
 
     @property
     def lr(self) -> float:
-        warmup_fraction = self.settings.training.warmup_fraction
-        return learning_rate(self.updates_done, self.total_updates, self.peak_lr, warmup_fraction)
+        fractions = self.settings.training.warmup_fraction, self.settings.training.hold_fraction
+        return learning_rate(self.updates_done, self.total_updates, self.peak_lr, *fractions)
 
     def fit(self) -> None:
         updates = f", {self.update_size} photos an update, {self.loaders['train'].place}" * bool(self.total_updates)
@@ -140,6 +140,7 @@ class Trainer:
         started = time.perf_counter() - progress.seconds
         with progress_bar(f"epoch {progress.epoch}/{training.epochs}", len(train), progress.seen) as bar:
             for count, (batch, size) in enumerate(batches, start=1):
+                self.step.prepare(batch)  # before the images shrink, so that it sees what their full size needs
                 self.runtime.seed(digest(training.seed, progress.epoch, progress.seen, self.team.rank))  # for dropout
                 set_learning_rate(self.optimizer, self.lr)
                 self.objective.set_progress(self.updates_done / self.total_updates)

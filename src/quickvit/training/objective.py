@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from quickvit.data.augment import augment
 from quickvit.data.normalise import Normalise
 from quickvit.data.preprocess import Preprocessing
+from quickvit.messages import notice
 from quickvit.model.vit import VisionTransformer
 from quickvit.runtime import Runtime
 from quickvit.settings import Settings
 from quickvit.training.reconstruction import BLOCKS_READ, FINAL_WEIGHT, Decoder
-from quickvit.training.schedule import cosine_fall
+from quickvit.training.schedule import cosine_fall, training_grid
 
 
 class Objective(nn.Module):
@@ -26,11 +27,18 @@ class Objective(nn.Module):
         self.jitter = settings.view.jitter > 0
         self.label_smoothing = settings.training.label_smoothing
         self.runtime, self.view_size = runtime, preprocessing.view.image_size
+        self.start_scale = settings.training.start_scale
+        if self.start_scale < 1 and (model.shape.drops_patches or preprocessing.shrink_from):
+            notice("start_scale is off, since this model leaves out a set number of patches or rows.")
+            self.start_scale = 1.0
         self.first_mae_weight = settings.training.mae_weight
         self.decoder = Decoder(model.shape).to(runtime.device) if self.first_mae_weight else None
         self.register_buffer("mae_weight", torch.tensor(self.first_mae_weight, device=runtime.device))
 
     def set_progress(self, share_done: float) -> None:
+        if self.start_scale < 1:
+            shape = self.model.shape
+            self.view_size = shape.patch_size * training_grid(share_done, shape.grid_size, self.start_scale)
         if self.decoder:
             self.mae_weight.fill_(self.first_mae_weight * (FINAL_WEIGHT + (1 - FINAL_WEIGHT) * cosine_fall(share_done)))
 

@@ -1,4 +1,4 @@
-"""AdamW: which parameters it trains, how fast, and which it decays."""
+"""The optimiser: which parameters it trains, how fast, and which it decays."""
 
 from collections import defaultdict
 
@@ -7,6 +7,7 @@ from torch import nn
 
 from quickvit.model.vit import VisionTransformer
 from quickvit.settings import TrainingSettings
+from quickvit.training.muon import MuonBesideAdamW
 
 RELATIVE_STEP = 0.05
 
@@ -14,16 +15,21 @@ RELATIVE_STEP = 0.05
 def make_optimizer(model: VisionTransformer, settings: TrainingSettings) -> torch.optim.Optimizer:
     matrices, depth = _matrices(model), len(model.blocks)
     frozen_blocks = settings.frozen_blocks(depth)
+    # Muon suits matrices between hidden layers, so not the one that reads pixels or the one that writes classes.
+    hidden = {weight for weight in matrices - {model.head.weight} if weight.dim() == 2 or weight.shape[1] > 3}
     groups = defaultdict(list)
     for name, parameter in model.named_parameters():
         layer = _layer_of(name, depth)
         if frozen_blocks and layer <= frozen_blocks:
             parameter.requires_grad_(False)
         elif not name.startswith("router."):  # the trainer adds a router, at its own lr
-            decay = settings.weight_decay if parameter in matrices else 0.0
-            groups[settings.layer_decay ** (depth + 1 - layer), parameter in matrices, decay].append(parameter)
-    return torch.optim.AdamW(
-        [{"params": params, "lr_scale": scale, "weight_decay": decay} for (scale, _, decay), params in groups.items()],
+            muon = settings.optimizer == "muon" and parameter in hidden
+            groups[settings.layer_decay ** (depth + 1 - layer), parameter in matrices, muon].append(parameter)
+    return (MuonBesideAdamW if settings.optimizer == "muon" else torch.optim.AdamW)(
+        [
+            {"params": params, "lr_scale": scale, "weight_decay": settings.weight_decay * is_matrix, "muon": muon}
+            for (scale, is_matrix, muon), params in groups.items()
+        ],
         fused=True,
     )
 

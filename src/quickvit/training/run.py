@@ -22,7 +22,7 @@ from quickvit.training.source import load_pretrained
 FIXED_FOR_A_RUN = (
     *(field.name for field in fields(ModelSettings)),
     *("crop_fraction", "seed", "val_fraction", "linear_fit", "frozen_fraction", "layer_decay"),
-    *("grayscale", "drop_rows_from", "mae_weight", "router_epochs"),
+    *("grayscale", "drop_rows_from", "mae_weight", "router_epochs", "optimizer"),
 )
 
 

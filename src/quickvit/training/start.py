@@ -37,7 +37,7 @@ def make_model(shape: Architecture, data: Datasets, settings: Settings, start: C
         model.patch_drop = PatchDropout(training.patch_dropout, before_block=training.frozen_blocks(shape.depth))
     elif training.patch_dropout:
         notice("patch_dropout is off, since this model already leaves patches out.")
-    model.initialise(settings.model.position_std)
+    model.initialise(settings.model.position_std, settings.model.positions)
     if start:
         fresh_router = {name: value for name, value in model.state_dict().items() if name.startswith("router.")}
         weights = fresh_router | (start if fresh_router else start.plain()).at_size(shape.image_size).model

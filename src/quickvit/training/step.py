@@ -51,8 +51,7 @@ class Step:
 
     def __call__(self, batch: Batch) -> Tensor:
         """Update the weights, and return this process's share of the mean loss."""
-        if self.forward is None:
-            self._prepare(batch)
+        self.prepare(batch)
         loss = self._with_retries(lambda: self._accumulate(batch), alone=self.runtime.team.size == 1)
         self.scaler.unscale_(self.optimizer)
         norm = nn.utils.clip_grad_norm_(self.parameters, self.max_grad_norm)
@@ -65,7 +64,10 @@ class Step:
         self.scaler.update()
         return loss
 
-    def _prepare(self, batch: Batch) -> None:
+    def prepare(self, batch: Batch) -> None:
+        """Once: see what fits, and set up DDP and compiling."""
+        if self.forward is not None:
+            return
         device, team = self.runtime.device, self.runtime.team
         if device.type == "cuda" and (team.size > 1 or self.compiled):
             # One process cannot retry alone, and a CUDA graph keeps what it took. So find out now what fits in all.

@@ -1,0 +1,122 @@
+"""The conv stem, Muon, growing images and the preset that uses them."""
+
+from copy import deepcopy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import SPEEDRUN, history_in, probabilities
+
+from quickvit.analysis.cost import embedding_multiply_adds, multiply_adds
+from quickvit.model.architecture import Architecture, choose_architecture
+from quickvit.model.vit import VisionTransformer
+from quickvit.training.muon import MuonBesideAdamW, orthogonalise
+from quickvit.training.optimizer import make_optimizer
+from quickvit.training.schedule import learning_rate
+
+pytestmark = pytest.mark.usefixtures("no_report")
+
+
+@pytest.mark.parametrize("shape", [(2, 12, 40), (2, 40, 12)])
+def test_orthogonalising_keeps_the_directions_and_evens_their_sizes(shape):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    uneven = left * torch.logspace(0, -2, 12) @ right * torch.tensor([1e-3, 1e3])[:, None, None]
+    sizes = left.mT @ orthogonalise(uneven) @ right.mT
+    torch.testing.assert_close(sizes, sizes.diagonal(dim1=1, dim2=2).diag_embed(), atol=1e-3, rtol=0)
+    assert (sizes.diagonal(dim1=1, dim2=2) - 1).abs().max() < 0.35
+
+
+def test_the_updates_equal_pytorchs_muon_and_adamw():
+    torch.manual_seed(0)
+    start = [torch.randn(shape) for shape in ((8, 24), (8, 24), (24, 8), (8, 2, 3, 3), (8,))]
+    ours, theirs = deepcopy(start), [weight.flatten(1).clone() for weight in start[:-1]] + [start[-1].clone()]
+    shared = {"lr": 0.1, "weight_decay": 0.1}
+    optimizers = [
+        MuonBesideAdamW([{"params": ours[:-1], "muon": True}, {"params": ours[-1:]}], fused=True, **shared),
+        torch.optim.Muon(theirs[:-1], adjust_lr_fn="match_rms_adamw", **shared),
+        torch.optim.AdamW(theirs[-1:], **shared),
+    ]
+    for _ in range(4):
+        for our, their in zip(ours, theirs, strict=True):
+            our.grad = torch.randn_like(our)
+            their.grad = our.grad.view_as(their).clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    for our, their, first in zip(ours, theirs, start, strict=True):
+        assert (our - their.view_as(our)).norm() < 0.03 * (our - first).norm()  # PyTorch's works in bf16
+
+
+def test_muon_takes_only_the_hidden_matrices(clone):
+    model = VisionTransformer(Architecture(16, 4, 16, 1, 2, stem="conv"), 3)
+    groups = make_optimizer(model, clone.settings(optimizer="muon").training).param_groups
+    chosen = {weight for group in groups if group["muon"] for weight in group["params"]}
+    names = {name.removesuffix(".weight") for name, weight in model.named_parameters() if weight in chosen}
+    in_block = {f"blocks.0.{name}" for name in ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")}
+    assert names == {"patch_embed.stages.3", "patch_embed.proj", *in_block}
+
+
+def test_the_lr_holds_at_its_peak_and_then_falls():
+    rates = [learning_rate(update, 100, 1.0, 0.1, 0.4) for update in range(100)]
+    assert rates[9] < 1 and set(rates[10:51]) == {1}
+    assert rates[50:] == [learning_rate(update, 50, 1.0, 0) for update in range(50)]
+
+
+@pytest.mark.parametrize(("flags", "sizes"), [({}, [8] * 6 + [12] * 6 + [16] * 8), ({"merge_tokens": 2}, [16] * 20)])
+def test_training_images_grow_and_validation_stays_whole(clone, data, monkeypatch, flags, sizes):
+    seen = {True: [], False: []}
+
+    def forward(model, images, real=VisionTransformer.forward):
+        seen[model.training].append(images.shape[-1])
+        return real(model, images)
+
+    monkeypatch.setattr(VisionTransformer, "forward", forward)
+    assert ("start_scale is off" in clone.train(epochs=5, **SPEEDRUN, **flags).err) == bool(flags)
+    assert seen[True] == sizes and set(seen[False]) == {16}
+
+
+def test_a_compiled_run_has_one_graph_for_each_size(clone, data, monkeypatch):
+    graphs = []
+
+    def compile_plainly(model, mode, dynamic, real=torch.compile):
+        return real(model, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=dynamic)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", compile_plainly)
+    clone.train(compile="on", depth=1, **SPEEDRUN)
+    assert len(graphs) == 3
+
+
+def test_the_preset_is_a_small_transformer_and_follows_the_size_settings(clone):
+    def shape(**flags):
+        return choose_architecture(clone.settings("speedrun", **flags).model, None)
+
+    for each in (shape(), shape(model="tiny", image_size=160)):
+        assert embedding_multiply_adds(each) < multiply_adds(each, 2) / 2
+        assert sum(weight.numel() for weight in VisionTransformer(each, 2).parameters()) < 5.8e6
+    assert (shape(model="small").embed_dim, shape(model="small", depth=3).depth) == (384, 3)
+
+
+def test_the_preset_learns_and_its_model_goes_everywhere(clone, data):
+    clone.train(preset="speedrun", image_size=32, embed_dim=32, depth=2, batch_size=8, epochs=4)
+    assert history_in("weights")[-1]["val_accuracy"] == 1
+    photos = sorted(data.glob("val/*/*"))
+    expected = probabilities("weights/best.pth", photos)
+    assert clone.run("infer", photos[0], attention="maps", image_size=48).status == 0
+    assert len(list(Path("maps").iterdir())) == 1
+    assert clone.run("tools", "export").status == 0
+    np.testing.assert_allclose(probabilities("weights/model.onnx", photos), expected, atol=1e-4)
+    clone.train(pretrained="weights/best.pth", patch_size=None, embed_dim=None, num_heads=None, epochs=0, image_size=32)
+    assert probabilities("weights/best.pth", photos).argmax(axis=1).tolist() == expected.argmax(axis=1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"stem": "conv", "patch_size": 6, "image_size": 12}, "cannot be 6"),
+        ({"hold_fraction": 0.95}, "no time to fall"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(clone, data, flags, words):
+    clone.run("train", **flags).fails_with(words)
