@@ -52,7 +52,8 @@ def at_best_batch_size(engine: Engine, pixels: np.ndarray) -> Engine:
 def run_in_turns(engines: dict[str, Engine], pixels: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, float]]:
     """Probabilities and photos a second. They take turns, so that a busy minute slows all of them alike."""
     engines = {name: at_best_batch_size(engine, pixels) for name, engine in engines.items()}
-    answers, seconds = defaultdict(list), dict.fromkeys(engines, 0.0)
+    answers: dict[str, list[np.ndarray]] = defaultdict(list)
+    seconds = dict.fromkeys(engines, 0.0)
     for turn in split(pixels, TURN_PHOTOS):
         for name, engine in engines.items():
             started = time.perf_counter()

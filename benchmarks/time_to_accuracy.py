@@ -37,6 +37,7 @@ PEERS = ("timm-vit", "resnet")
 @dataclass(frozen=True)
 class Curve:
     flags: dict[str, Any]
+    config: str  # config.py as it was, so that an edited recipe is run again
     seconds: list[float]  # from the start of the process to each epoch's val score
     accuracies: list[float]
     test: dict[str, Any] | None
@@ -49,7 +50,9 @@ class Curve:
 
 def run_once(name: str, flags: dict[str, Any], folder: Path) -> Curve:
     record, log = folder / "curve.json", folder / "metrics.jsonl"
-    if record.exists() and (curve := Curve(**json.loads(record.read_bytes()))).flags == flags:
+    config = "" if name in PEERS else (REPO / "config.py").read_text("utf-8")
+    curve = Curve(**json.loads(record.read_bytes())) if record.exists() else None
+    if curve and (curve.flags, curve.config) == (flags, config):
         return curve
     if record.exists() or log.exists():
         shutil.rmtree(folder)
@@ -65,7 +68,7 @@ def run_once(name: str, flags: dict[str, Any], folder: Path) -> Curve:
         run.result()
     accuracies = [json.loads(line)["val_accuracy"] for line in log.read_bytes().splitlines()]
     test = json.loads((folder / "results.json").read_bytes()).get("test")
-    curve = Curve(flags, seconds, accuracies, test and {key: test[key] for key in ("accuracy", "images")})
+    curve = Curve(flags, config, seconds, accuracies, test and {key: test[key] for key in ("accuracy", "images")})
     record.write_text(json.dumps(asdict(curve)))
     print(f"{folder.name}: val {max(accuracies):.2%}, {seconds[-1]:.0f} s", flush=True)
     return curve

@@ -9,8 +9,10 @@ import torch
 from support import SPEEDRUN, history_in, probabilities
 
 from quickvit.analysis.cost import embedding_multiply_adds, multiply_adds
+from quickvit.analysis.variants import variant_changes
 from quickvit.model.architecture import Architecture, choose_architecture
 from quickvit.model.vit import VisionTransformer
+from quickvit.settings import load_settings
 from quickvit.training.muon import MuonBesideAdamW, orthogonalise
 from quickvit.training.optimizer import make_optimizer
 from quickvit.training.schedule import learning_rate
@@ -96,6 +98,14 @@ def test_the_preset_is_a_small_transformer_and_follows_the_size_settings(clone):
         assert embedding_multiply_adds(each) < multiply_adds(each, 2) / 2
         assert sum(weight.numel() for weight in VisionTransformer(each, 2).parameters()) < 5.8e6
     assert (shape(model="small").embed_dim, shape(model="small", depth=3).depth) == (384, 3)
+
+
+def test_a_named_size_outranks_the_preset_on_resuming_and_in_a_sweep(clone):
+    first = clone.settings("speedrun", model="tiny", depth=1)
+    resumed = load_settings(clone.folder / "config.py", flags={"model": "tiny"}, resumed=first.overrides)
+    assert resumed.model == first.model and (first.model.depth, first.model.embed_dim) == (1, None)
+    changes = variant_changes("model=small+depth=3", first, choose_architecture(first.model, None), Path())
+    assert changes == {"model": "small", "depth": 3, "embed_dim": None, "num_heads": None}
 
 
 def test_the_preset_learns_and_its_model_goes_everywhere(clone, data):

@@ -126,6 +126,7 @@ class Settings:
 SECTIONS: dict[str, Any] = {field.name: field.type for field in fields(Settings) if field.name != "overrides"}
 TYPES: dict[str, Any] = {field.name: field.type for section in SECTIONS.values() for field in fields(section)}
 NEED_NO_TRAINING = ("image_size", "merge_tokens", "prune_keep")
+SET_BY_MODEL = ("embed_dim", "depth", "num_heads")
 SWITCH_WORDS = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
 
 
@@ -202,9 +203,9 @@ def load_settings(
     chosen |= checked_layer(flags or {}, "a flag")
     if "grid_size" in chosen:
         chosen.setdefault("image_size", None)
-    if "model" in chosen:  # or a preset's own width and depth would silently outrank the size that was asked for
-        chosen = dict.fromkeys(overrides["preset"].keys() & {"embed_dim", "depth", "num_heads"}) | chosen
     overrides["chosen"] = overrides["chosen"] | chosen
+    if "model" in overrides["chosen"]:  # or a preset's own width and depth would outrank the size that was asked for
+        overrides["preset"] = overrides["preset"] | dict.fromkeys(overrides["preset"].keys() & SET_BY_MODEL)
     values = defaults | overrides["copy"] | overrides["preset"] | overrides["chosen"]
 
     if missing := [name for name in TYPES if name not in values]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from quickvit.messages import UserError, suggestion
 from quickvit.model.architecture import Architecture
-from quickvit.settings import Settings, checked_layer
+from quickvit.settings import SET_BY_MODEL, Settings, checked_layer
 
 BASELINE = "baseline"
 DEFAULT_VARIANTS = (
@@ -44,4 +44,4 @@ def variant_changes(name: str, base: Settings, shape: Architecture, baseline_wei
         raise UserError(f"{shared[0]} must be the same for all the variants. Give it as a flag.")
     if "drop_rows_from" in changes and not changes.keys() & {"image_size", "grid_size"}:
         raise UserError("at the full size there are no rows to drop. Use half-size+drop-rows, say.")
-    return changes
+    return dict.fromkeys(SET_BY_MODEL) | changes if "model" in changes else changes

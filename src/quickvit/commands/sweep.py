@@ -95,7 +95,8 @@ def _base_settings(args: argparse.Namespace) -> tuple[Settings, dict[str, Any]]:
         flags["output_dir"] = base.run.output_dir  # all that a preset or a config file is still read for
         base = load_settings(config, flags=flags, resumed={"copy": earlier["settings"]})
     values = base.flat() | checked_layer(for_variants, "a flag")
-    values["patch_dropout"] = 0.0  # the variants that drop patches could not have it, and all must share one recipe
+    # The variants that drop patches could not have these, and all must share one recipe.
+    values |= {"patch_dropout": 0.0, "start_scale": 1.0}
     return load_settings(config, resumed={"copy": values}), earlier
 
 

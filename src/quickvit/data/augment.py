@@ -62,7 +62,7 @@ def augment(frames: Tensor, draws: Tensor, size: int, jitter: bool = True) -> Te
     xs = _sample_points(left, width, frames.shape[2], size)  # [B, size]
     xs = torch.where(flip[:, None] > 0, xs.flip(1), xs)
     ys = _sample_points(top, height, frames.shape[1], size)
-    # One bilinear look-up crops, resizes and flips. A frame is barely larger than its crops, so nothing aliases.
+    # One look-up crops, resizes and flips. A frame is barely larger than its crops, so only start_scale aliases.
     grid = torch.stack(torch.broadcast_tensors(xs[:, None, :], ys[:, :, None]), dim=-1)  # [B, size, size, 2]
     images = F.grid_sample(channels_first(frames), grid, align_corners=False)
     if jitter:

@@ -1,6 +1,6 @@
 """The one way from a photo to the pixels that validation, inference, reports and exported models see."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,10 @@ class Preprocessing:
     def from_dict(cls, stored: dict[str, Any]) -> "Preprocessing":
         values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
         return cls(**values)
+
+    def shrunk_from(self, size: int, centre: float = 1.0) -> "Preprocessing":
+        """For pixels that arrive at this size, whatever way of shrinking came before."""
+        return replace(self, shrink_from=size, drop_rows=False, centre=centre)
 
     @property
     def view(self) -> View:

@@ -1,6 +1,6 @@
 """From a trained model to a faster one: scout how small a view could do, teach views near it, and try them all.
 
-Only the cheap looks are taught. Closer ones keep the untaught weights, so a second look can undo all of a loss.
+Only the cheap looks are taught. Closer ones keep the untaught weights, so a second look can undo a loss.
 """
 
 from dataclasses import dataclass, replace
@@ -68,12 +68,10 @@ def make_student(original: Checkpoint, backbone: Checkpoint | None) -> Checkpoin
     classes, dim = len(original.classes), other.architecture.embed_dim
     head = {"head.weight": torch.zeros(classes, dim), "head.bias": torch.zeros(classes)}
     preprocessing = replace(
-        original.preprocessing,
+        original.preprocessing.shrunk_from(original.preprocessing.view.image_size),
         image_size=other.architecture.image_size,
         mean=other.preprocessing.mean,
         std=other.preprocessing.std,
-        shrink_from=original.preprocessing.view.image_size,
-        drop_rows=False,
     )
     return Checkpoint(other.architecture, original.classes, preprocessing, other.model | head)
 

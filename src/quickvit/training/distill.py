@@ -39,7 +39,7 @@ class Look:
             self.image_size, merge_tokens=self.merge_tokens, prune_keep=self.prune_keep
         )
         source_size = checkpoint.preprocessing.view.image_size
-        seen = replace(changed.preprocessing, shrink_from=source_size, drop_rows=False, centre=self.centre)
+        seen = changed.preprocessing.shrunk_from(source_size, self.centre)
         return replace(changed, preprocessing=seen)
 
     def __str__(self) -> str:

@@ -34,7 +34,7 @@ class MuonBesideAdamW(torch.optim.AdamW):
     """Groups with `muon` set get Muon, and the others AdamW."""
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         groups = self.param_groups
         for group in groups:
             if group.get("muon"):

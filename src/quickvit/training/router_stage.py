@@ -1,7 +1,5 @@
 """A first stage for a learned router: alone, it learns to score patches as a teacher's CLS token attends to them."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -66,7 +64,7 @@ def _teacher_attention(
     """[photos, N] for each split, with rows that sum to 1. The teacher sees all the patches, on the student's grid."""
     device, view = loaders["val"].runtime.device, loaders["val"].photos.view
     teacher = teacher.plain().at_size(grid_size * teacher.architecture.patch_size)
-    normalise = Normalise(replace(teacher.preprocessing, shrink_from=view.image_size, drop_rows=False)).to(device)
+    normalise = Normalise(teacher.preprocessing.shrunk_from(view.image_size)).to(device)
     model = teacher.build_model().to(device)
 
     def attention(images: Tensor) -> Tensor:

@@ -24,6 +24,8 @@ def choose_preprocessing(
     """Trained weights keep the mean and std that they know. New ones take the training set's."""
     photos = data.train.photos
     mean, std = (start.preprocessing.mean, start.preprocessing.std) if start else mean_and_std(photos.facts)
+    if start and start.preprocessing.centre < 1:
+        notice("These weights were taught on the middle of each photo. From here on they see all of it.")
     view, source_size = photos.view, settings.view.drop_rows_from
     plain = Preprocessing(shape.image_size, view.crop_fraction, view.value_range, mean, std, settings.view.grayscale)
     return replace(plain, shrink_from=source_size, drop_rows=True) if source_size else plain
