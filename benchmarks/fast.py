@@ -13,9 +13,10 @@ from harness import REPO, print_table, run_python
 
 from infer import take_turns, untrained
 from quickvit.analysis.metrics import change_interval, wilson_interval
-from quickvit.analysis.speed import BATCH_SCALES, photos_per_second, seconds_a_photo
+from quickvit.analysis.speed import batch_sizes_to_try, photos_per_second, seconds_a_photo
 from quickvit.analysis.tradeoff import Point, with_interval, write_plot
 from quickvit.checkpoint import Checkpoint
+from quickvit.data.loader import in_batches
 from quickvit.inference.cascade import open_engine, sureness
 from quickvit.inference.onnx import OnnxEngine
 from quickvit.inference.predictor import Engine
@@ -32,18 +33,14 @@ def labelled_pixels(paths: list[Path], model: Checkpoint) -> tuple[np.ndarray, n
     return np.stack([model.preprocessing.view.pixels(path) for path in paths]), labels
 
 
-def split(pixels: np.ndarray, size: int) -> list[np.ndarray]:
-    return np.split(pixels, range(size, len(pixels), size))
-
-
 def run_all(engine: Engine, pixels: np.ndarray) -> np.ndarray:
-    return np.concatenate([engine(batch) for batch in split(pixels, engine.batch_size)])
+    return np.concatenate([engine(batch) for batch in in_batches(pixels, engine.batch_size)])
 
 
 def at_best_batch_size(engine: Engine, pixels: np.ndarray) -> Engine:
     """A cascade keeps the batch sizes that users get."""
     if isinstance(engine, TorchEngine):
-        sizes = [max(1, round(scale * engine.batch_size)) for scale in BATCH_SCALES]
+        sizes = batch_sizes_to_try(engine)
         engine.batch_size = min(sizes, key=lambda size: min(seconds_a_photo(engine, pixels[:size]) for _ in range(2)))
     engine(pixels[: min(engine.batch_size, 32)])
     return engine
@@ -54,10 +51,10 @@ def run_in_turns(engines: dict[str, Engine], pixels: np.ndarray) -> tuple[dict[s
     engines = {name: at_best_batch_size(engine, pixels) for name, engine in engines.items()}
     answers: dict[str, list[np.ndarray]] = defaultdict(list)
     seconds = dict.fromkeys(engines, 0.0)
-    for turn in split(pixels, TURN_PHOTOS):
+    for turn in in_batches(pixels, TURN_PHOTOS):
         for name, engine in engines.items():
             started = time.perf_counter()
-            answers[name] += map(engine, split(turn[:BASE_PHOTOS] if name == BASE else turn, engine.batch_size))
+            answers[name] += map(engine, in_batches(turn[:BASE_PHOTOS] if name == BASE else turn, engine.batch_size))
             seconds[name] += time.perf_counter() - started
     joined = {name: np.concatenate(parts) for name, parts in answers.items()}
     return joined, {name: len(joined[name]) / seconds[name] for name in engines}

@@ -13,6 +13,10 @@ BATCH_SCALES = (0.5, 1, 2)  # of the batch that inference would use
 TURN_SECONDS, ROUNDS = 0.25, 3
 
 
+def batch_sizes_to_try(engine: Engine) -> list[int]:
+    return sorted({max(1, round(scale * engine.batch_size)) for scale in BATCH_SCALES})
+
+
 def seconds_a_photo(run: Callable[[np.ndarray], object], pixels: np.ndarray) -> float:
     started, photos = time.perf_counter(), 0
     while (seconds := time.perf_counter() - started) < TURN_SECONDS or not photos:
@@ -39,7 +43,7 @@ def photos_per_second(checkpoints: Mapping[str, Checkpoint], device: str) -> dic
     trials = []
     for name, checkpoint in checkpoints.items():
         engine, side = TorchEngine(checkpoint, device), checkpoint.preprocessing.view.side
-        sizes = sorted({max(1, round(scale * engine.batch_size)) for scale in BATCH_SCALES})
+        sizes = batch_sizes_to_try(engine)
         pixels = np.random.default_rng(0).integers(0, 256, (sizes[-1], side, side, 3), np.uint8)
         engine(pixels)
         trials += [(name, engine, pixels[:size]) for size in sizes]

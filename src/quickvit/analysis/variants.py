@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from quickvit.messages import UserError, suggestion
-from quickvit.model.architecture import Architecture
+from quickvit.model.architecture import USUAL_PRUNE_KEEP, Architecture
 from quickvit.settings import SET_BY_MODEL, Settings, checked_layer
 
 BASELINE = "baseline"
@@ -29,7 +29,7 @@ def variant_changes(name: str, base: Settings, shape: Architecture, baseline_wei
         "mae": {"mae_weight": 1.0},
         "distil": {"router_epochs": 5, "teacher": base.training.teacher or str(baseline_weights)},
         "merge": {"merge_tokens": shape.usual_merge_tokens},
-        "prune": {"prune_keep": 0.7},
+        "prune": {"prune_keep": USUAL_PRUNE_KEEP},
         "untrained": {"pretrained": str(baseline_weights), "epochs": 0, "linear_fit": False},
     }
     if "," in name:

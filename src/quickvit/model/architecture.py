@@ -14,6 +14,7 @@ SIZES: dict[str, dict[str, Any]] = {
 }
 MAX_GRID_SIZE = 128
 MIN_STEM_WIDTH = 16
+USUAL_PRUNE_KEEP = 0.7
 ALL_PATCHES: dict[str, Any] = {"router": None, "keep_ratio": 1.0, "merge_tokens": 0, "prune_keep": 1.0}
 
 

@@ -20,12 +20,13 @@ from quickvit.data.loader import Loader, in_batches
 from quickvit.data.normalise import Normalise
 from quickvit.inference.cascade import open_engine
 from quickvit.messages import UserError, notice
+from quickvit.model.architecture import USUAL_PRUNE_KEEP
 from quickvit.runtime import Runtime, photos_per_pass
 from quickvit.settings import Settings
 from quickvit.training.distill import Look, teach_looks
 from quickvit.training.probe import fit_head
 from quickvit.training.scoring import run_over
-from quickvit.training.scout import PRUNE_KEEP, scout
+from quickvit.training.scout import scout
 
 MAX_VAL_PHOTOS = 2000
 TEACHING_PASSES = 2.0  # what teaching may cost, in passes of the original over the training photos; finetune costs 3.5
@@ -112,7 +113,7 @@ class Accelerator:
         taught = teach_looks(student, looks, (features, logits), self.train, epochs, self.settings)
 
         notice(f"4 of 4: scoring the looks, and timing them on {self.runtime.device}. Leave the machine quiet.")
-        pruned = Look(self.original.architecture.image_size, prune_keep=PRUNE_KEEP)
+        pruned = Look(self.original.architecture.image_size, prune_keep=USUAL_PRUNE_KEEP)
         others = {f"taught, {look}": look.of(taught) for look in looks} | {str(pruned): pruned.of(self.original)}
         trials += [self._trial(name, model) for name, model in others.items()]
         models |= others

@@ -54,9 +54,8 @@ class MuonBesideAdamW(torch.optim.AdamW):
         state = self.state[weights[0]]
         if not state:
             state.update(momentum=torch.zeros_like(gradients), step=torch.zeros(()))  # AdamW expects a step to load
-        goes_ahead = (
-            getattr(self, "found_inf", gradients.new_zeros(())) == 0
-        )  # a tensor, so that the host need not wait
+        # A tensor, so that the host need not wait.
+        goes_ahead = getattr(self, "found_inf", gradients.new_zeros(())) == 0
         gradients = gradients.where(goes_ahead, state["momentum"])
         state["momentum"].lerp_(gradients, 1 - MOMENTUM)
         updates = orthogonalise(gradients.lerp_(state["momentum"], MOMENTUM))  # Nesterov's look ahead

@@ -10,13 +10,12 @@ from functools import cache
 import numpy as np
 
 from quickvit.analysis.promise import Trial
-from quickvit.model.architecture import Architecture
+from quickvit.model.architecture import USUAL_PRUNE_KEEP, Architecture
 from quickvit.training.distill import Look
 
 GRIDS = (1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4, 7 / 8)  # shares of the original's grid
 CENTRES = (1.0, 0.85, 0.75)  # a small view often gains more from a larger subject than it loses at the edges
 SLACK = 2.0  # teaching will cut a look's loss, so the scout allows this many times the user's
-PRUNE_KEEP = 0.7
 
 
 def _cascade_cost(first: Trial, original: Trial, loss: float) -> float:
@@ -51,8 +50,8 @@ def scout(
 
     # Teaching lets a smaller view do this grid's work, and fewer tokens let a larger one cost as little.
     looks, (start,) = around(-2, -1, 0), around(0)
-    if beats_shrinking(replace(start, prune_keep=PRUNE_KEEP)):
-        looks += [replace(look, prune_keep=PRUNE_KEEP) for look in around(-1, 0, 1)]
+    if beats_shrinking(replace(start, prune_keep=USUAL_PRUNE_KEEP)):
+        looks += [replace(look, prune_keep=USUAL_PRUNE_KEEP) for look in around(-1, 0, 1)]
     merged = replace(start, merge_tokens=replace(shape, image_size=start.image_size).usual_merge_tokens)
     looks += [merged] * beats_shrinking(merged)
     return list(dict.fromkeys(looks)), {plain(grid): trial(plain(grid)) for grid in grids[place:]}
