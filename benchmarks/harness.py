@@ -22,8 +22,8 @@ sys.path.insert(0, str(REPO / "src"))
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
 
-def make_photos(root: Path, counts: dict[str, int], size: tuple[int, int]) -> Path:
-    """Distinct JPEGs in two classes, with enough fine detail to be about as large as real ones."""
+def make_photos(root: Path, counts: dict[str, int], size: tuple[int, int], classes: int = 2) -> Path:
+    """Distinct JPEGs in class folders, with enough fine detail to be about as large as real ones."""
     grain = np.random.default_rng(0).integers(0, 40, (size[1], size[0], 3), np.uint8)
 
     def make(job: tuple[int, str, int]) -> None:
@@ -31,11 +31,11 @@ def make_photos(root: Path, counts: dict[str, int], size: tuple[int, int]) -> Pa
         cells = np.random.default_rng([seed, number]).integers(0, 216, (6, 8, 3), np.uint8)
         smooth = Image.fromarray(cells).resize(size, Image.Resampling.BILINEAR)
         Image.fromarray(smooth + grain).save(jpeg := io.BytesIO(), "JPEG")
-        (root / split / "ab"[number % 2] / f"{number}.jpg").write_bytes(jpeg.getvalue())
+        (root / split / f"class{number % classes}" / f"{number}.jpg").write_bytes(jpeg.getvalue())
 
     for seed, (split, count) in enumerate(counts.items()):
-        for name in "ab":
-            (root / split / name).mkdir(parents=True)
+        for label in range(classes):
+            (root / split / f"class{label}").mkdir(parents=True)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(make, ((seed, split, number) for number in range(count))))
     return root
@@ -62,7 +62,10 @@ def as_flags(values: dict[str, object]) -> list[object]:
     return [part for name, value in values.items() for part in (f"--{name.replace('_', '-')}", value)]
 
 
-def run_python(*args: object, env: dict[str, str] | None = None, watch_memory: bool = False) -> Measured:
+def run_python(
+    *args: object, env: dict[str, str] | None = None, watch_memory: bool = False, may_say: str | None = None
+) -> Measured:
+    """A failure ends the benchmark, unless its message holds `may_say`."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         started, peak = time.time(), 0
         process = subprocess.Popen(
@@ -78,8 +81,9 @@ def run_python(*args: object, env: dict[str, str] | None = None, watch_memory: b
         status, seconds = process.wait(), time.time() - started
         out.seek(0)
         err.seek(0)
-        if status:
-            sys.exit(f"{' '.join(map(str, args))} failed:\n{err.read()}")
+        said = err.read()
+        if status and not (may_say and may_say in said):
+            sys.exit(f"{' '.join(map(str, args))} failed:\n{said}")
         return Measured(started, seconds, peak, out.read())
 
 

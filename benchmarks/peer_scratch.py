@@ -7,17 +7,17 @@ import argparse
 import json
 import os
 from copy import deepcopy
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
+from peers import DEVICE, Loop, cosine_schedule, score, tune_timm
 from timm.data import Mixup, create_dataset, create_loader
 from timm.models import VisionTransformer
 from timm.optim import create_optimizer_v2
-from timm.scheduler import CosineLRScheduler
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 AUGMENTATIONS: dict[str, dict[str, Any]] = {
     "timm-vit": {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"},
     "resnet": {"color_jitter": None},
@@ -30,14 +30,6 @@ def make_model(args: argparse.Namespace, classes: int) -> torch.nn.Module:
         return timm.create_model("resnet18", num_classes=classes)
     shape = {name: getattr(args, name) for name in ("embed_dim", "depth", "num_heads")}
     return VisionTransformer(args.image_size, args.patch_size, num_classes=classes, drop_path_rate=0.1, **shape)
-
-
-@torch.no_grad()
-def score(model: torch.nn.Module, batches: Any) -> dict[str, float]:
-    model.eval()
-    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=DEVICE.type == "cuda"):
-        is_right = torch.cat([model(images).argmax(dim=1) == labels for images, labels in batches])
-    return {"accuracy": is_right.double().mean().item(), "images": len(is_right)}
 
 
 def main() -> None:
@@ -55,28 +47,20 @@ def main() -> None:
         return create_loader(photos, size, args.batch_size, interpolation="bicubic", **options)
 
     torch.manual_seed(args.seed)
-    torch.backends.cudnn.benchmark = True
+    tune_timm()
     train, val = loader("train", is_training=True, scale=(MIN_CROP_AREA, 1), **AUGMENTATIONS[args.peer]), loader("val")
     classes = len(train.dataset.reader.class_to_idx)
     model = make_model(args, classes).to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    forward = torch.compile(model, mode="reduce-overhead") if DEVICE.type == "cuda" else model
     mixup = Mixup(0.8, 1.0, label_smoothing=0, num_classes=classes) if args.peer == "timm-vit" else None
     optimizer = create_optimizer_v2(model, "adamw", args.lr, weight_decay=0.05, fused=True)
     updates = args.epochs * len(train)
-    schedule = CosineLRScheduler(optimizer, updates, warmup_t=updates // 20, warmup_lr_init=1e-6, t_in_epochs=False)
+    compiled = DEVICE.type == "cuda" or args.peer == "timm-vit"  # on a CPU, oneDNN already does the ResNet's work
+    loop = Loop(model, optimizer, compiled, cosine_schedule(optimizer, updates, updates // 20))
 
     args.output_dir.mkdir(parents=True, exist_ok=True)
     best, best_accuracy = model, -1.0
     for epoch in range(args.epochs):
-        model.train()
-        for update, batch in enumerate(train, epoch * len(train) + 1):
-            images, targets = mixup(*batch) if mixup else batch
-            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=DEVICE.type == "cuda"):
-                loss = torch.nn.functional.cross_entropy(forward(images), targets, label_smoothing=0.1)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            schedule.step_update(update)
+        loop.train(starmap(mixup, train) if mixup else train)
         if (accuracy := score(model, val)["accuracy"]) > best_accuracy:
             best, best_accuracy = deepcopy(model), accuracy
         with (args.output_dir / "metrics.jsonl").open("a") as log:

@@ -4,17 +4,16 @@ import argparse
 import json
 import os
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from peers import DEVICE, Loop, score, tune_timm
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 Setup = tuple[nn.Module, torch.optim.Optimizer, Any, Any]  # and the train and val loaders
 
@@ -67,10 +66,10 @@ def with_timm(args: argparse.Namespace) -> Setup:
     import timm.data
     import timm.optim
 
-    torch.backends.cudnn.benchmark = True
+    tune_timm()
     sets = [timm.data.create_dataset("", str(args.data_dir / split)) for split in ("train", "val")]
     shared = {"input_size": (3, args.image_size, args.image_size), "batch_size": args.batch_size}
-    shared |= {"num_workers": CORES, "device": torch.device(DEVICE), "pin_memory": DEVICE == "cuda"}
+    shared |= {"num_workers": CORES, "device": DEVICE, "pin_memory": DEVICE.type == "cuda"}
     train = timm.data.create_loader(sets[0], is_training=True, scale=(0.7, 1), color_jitter=0.2, **shared)
     val = timm.data.create_loader(sets[1], crop_pct=0.875, **shared)
     dropouts = dict.fromkeys(("pos_drop_rate", "attn_drop_rate", "proj_drop_rate"), args.dropout)
@@ -88,32 +87,12 @@ def main() -> None:
     args = parser.parse_args()
 
     model, optimizer, train, val = (plain if args.peer == "plain" else with_timm)(args)
-    forward: Callable[[Tensor], Tensor] = model
-    if args.peer == "timm-compiled":
-        forward = torch.compile(model, mode="reduce-overhead" if DEVICE == "cuda" else None)
-    is_fp16 = DEVICE == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    autocast = torch.autocast(DEVICE, torch.float16 if is_fp16 else torch.bfloat16, enabled=DEVICE == "cuda")
-    scaler = torch.amp.GradScaler(DEVICE, enabled=is_fp16)
+    loop = Loop(model, optimizer, compiled=args.peer == "timm-compiled")
     for _ in range(args.epochs):
-        model.train()
-        started, seen = time.perf_counter(), 0
-        for images, labels in train:
-            optimizer.zero_grad()
-            with autocast:
-                logits = forward(images.to(DEVICE))
-                loss = nn.functional.cross_entropy(logits, labels.to(DEVICE), label_smoothing=0.1)
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            seen += len(labels)
-            if args.peer == "plain":
-                loss.item()  # for its progress bar
-        loss.item()
+        started = time.perf_counter()
+        seen = loop.train(train, reads_each_loss=args.peer == "plain")  # for its progress bar
         speed = seen / (time.perf_counter() - started)
-        model.eval()
-        with torch.no_grad(), autocast:
-            right = sum((model(x.to(DEVICE)).argmax(1) == y.to(DEVICE)).sum().item() for x, y in val)
-        print(json.dumps({"images_per_second": speed, "val_right": right}))
+        print(json.dumps({"images_per_second": speed, **score(model, val)}))
 
 
 if __name__ == "__main__":

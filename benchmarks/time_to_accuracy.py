@@ -106,7 +106,7 @@ def main() -> None:
     for name in COMMANDS:
         parser.add_argument(f"--{name}", type=int, metavar="EPOCHS", help="left out, it does not run")
     for name in SHAPE:
-        parser.add_argument(f"--{name.replace('_', '-')}", type=int, help="for all; by default, speedrun's")
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, help="for its rivals; by default, speedrun's")
     parser.add_argument("--seeds", type=int, default=3, help="for speedrun; the others have one")
     parser.add_argument("--lrs", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3], help="to try for each peer")
     parser.add_argument("--tuning-epochs", type=int, default=2, help="of each try, which is not on the peer's clock")
@@ -118,7 +118,8 @@ def main() -> None:
     for name in COMMANDS:
         if not (epochs := getattr(args, name.replace("-", "_"))):
             continue
-        flags = {key: getattr(shape, key) for key in SHAPE} | {"data_dir": str(args.data_dir), "seed": 0}
+        flags: dict[str, Any] = {"data_dir": str(args.data_dir), "seed": 0}
+        flags |= {key: getattr(shape, key) for key in SHAPE if name != "speedrun"}
         if name in PEERS:
             flags |= {"batch_size": 64, "epochs": args.tuning_epochs}
             lrs = args.lrs if len(args.lrs) > 1 else []

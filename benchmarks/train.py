@@ -22,9 +22,10 @@ from quickvit.training.batches import epoch_batches
 
 ON_GPU = torch.cuda.is_available()
 # Runs a script, then prints the most GPU memory that it held.
-WITH_GPU_PEAK = """import atexit, runpy, sys, torch
+WITH_GPU_PEAK = """import atexit, os, runpy, sys, torch
 atexit.register(lambda: print(torch.cuda.max_memory_reserved()))
 del sys.argv[0]
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
 runpy.run_path(sys.argv[0], run_name="__main__")"""
 
 
