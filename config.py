@@ -20,8 +20,8 @@ patch_size = None  # None takes it from the model: 16 for tiny, small and base
 embed_dim = None  # None takes it from the model: 192, 384, 768
 depth = None  # None takes it from the model: 12
 num_heads = None  # None takes it from the model: 3, 6, 12
-positions = "random"  # how the position embeddings start: random, or as waves (sin-cos)
-position_std = 0.02  # and their size then
+positions = "waves"  # how the position embeddings start: as waves (sin-cos), or random
+position_std = 0.2  # and their size then
 
 # ---- Fewer patches (docs/cheaper.md)
 router = None  # gumbel or ste learn which patches to keep; random is their control
@@ -66,7 +66,7 @@ layer_decay = 1.0  # each block's lr is this times the next block's
 # ---- This machine and this run
 output_dir = "weights"
 device = "auto"  # auto takes cuda, else mps, else cpu
-precision = "auto"  # fp32, bf16 or fp16; auto takes bf16 or fp16 on cuda, and fp32 elsewhere
+precision = "auto"  # fp32, bf16 or fp16; auto takes bf16 where the hardware has it, else fp16 on cuda, else fp32
 compile = "auto"  # on or off; auto compiles on cuda when the run is long enough to repay it
 workers = None  # processes that decode photos; None is one a core
 save_minutes = 10.0  # last.pth is saved this often, and after each epoch
@@ -104,11 +104,9 @@ presets = {
         embed_dim=128,
         depth=6,
         num_heads=4,
-        positions="waves",
-        position_std=0.2,
         min_crop_area=0.5,
         jitter=0.0,
-        epochs=10,
+        epochs=15,
         batch_size=64,
         optimizer="muon",
         lr=3e-3,

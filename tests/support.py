@@ -24,11 +24,13 @@ PINNED = {
     **{"epochs": 2, "batch_size": 8, "accumulation_steps": 1, "lr": 3e-3, "warmup_fraction": 0.1},
     **{"weight_decay": 0.05, "max_grad_norm": 1.0, "label_smoothing": 0.1, "dropout": 0.0, "drop_path": 0.0},
     **{"patch_dropout": 0.0, "seed": 0, "linear_fit": False, "frozen_fraction": 0.0, "layer_decay": 1.0},
-    **{"output_dir": "weights", "device": "cpu", "precision": "auto", "compile": "off", "workers": 2},
+    **{"output_dir": "weights", "device": "cpu", "precision": "fp32", "compile": "off", "workers": 2},
     **{"save_minutes": 10.0, "tensorboard": False},
 }
 # What the speedrun preset turns on, at a size for tests.
 SPEEDRUN = {"stem": "conv", "positions": "waves", "optimizer": "muon", "hold_fraction": 0.4, "start_scale": 0.5}
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
+TORCHRUN += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
 
 
 def photo(seed, size=(48, 40), tint=None):
@@ -65,6 +67,10 @@ def weights_in(path):
 
 def history_in(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(folder):
+    return [row[name] for row in history_in(folder) for name in ("train_loss", "val_loss")]
 
 
 def snapshot(folder):

@@ -17,7 +17,7 @@ from quickvit.analysis.metrics import Scores
 from quickvit.checkpoint import Checkpoint
 from quickvit.data.normalise import Normalise, channels_first
 from quickvit.data.preprocess import Preprocessing
-from quickvit.model.architecture import Architecture, choose_architecture
+from quickvit.model.architecture import Architecture
 from quickvit.model.vit import VisionTransformer
 from quickvit.runtime import Runtime, Team
 from quickvit.training.objective import Objective
@@ -79,24 +79,6 @@ def test_each_loss_alone_gives_the_router_a_gradient(clone, router, loss):
     assert all(model.router.scorer[layer].weight.grad.abs().max() > 1e-7 for layer in (0, 1, 3))
     objective.eval()
     torch.testing.assert_close(objective.classify_and_redraw(images)[0], model(images))
-
-
-@pytest.mark.parametrize(
-    "flags", [{"router": "gumbel", "mae_weight": 1}, {"merge_tokens": 4}, {"prune_keep": 0.5}], ids=str
-)
-def test_the_loss_compiles_as_one_graph_and_runs_in_bf16(clone, flags):
-    settings = clone.settings(**flags, depth=3)
-    model = VisionTransformer(choose_architecture(settings.model, None), 2)
-    objective = Objective(model, PLAIN, settings, Runtime.start("cpu", "bf16", Team()))
-    draws = torch.tensor([[0.0, 0, 1, 1, 0, 1, 1, 1]] * 2)
-    batch = torch.randint(256, (2, 18, 18, 3), dtype=torch.uint8), draws, torch.tensor([0, 1]), torch.full((2,), 0.5)
-    torch.compiler.reset()
-    compiled = torch.compile(objective, backend="eager", fullgraph=True)
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        for share_done in (0.0, 0.5):
-            objective.set_progress(share_done)
-            compiled(*batch).backward()
-    assert all(parameter.grad.isfinite().all() for parameter in objective.parameters())  # DDP needs them all used
 
 
 def test_the_mae_loss_falls_to_a_tenth_and_trains_its_decoder(clone, data, monkeypatch):

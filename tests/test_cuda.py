@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import SPEEDRUN, history_in, write_set
+from support import SPEEDRUN, history_in, losses, write_set
 
 from quickvit import Classifier
 from quickvit.data.loader import Loader
@@ -11,10 +11,6 @@ from quickvit.runtime import Runtime, Team
 from quickvit.training.step import Step
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("no_report")]
-
-
-def losses(folder):
-    return [row[name] for row in history_in(folder) for name in ("train_loss", "val_loss")]
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
@@ -71,6 +67,7 @@ def test_half_precision_and_the_captured_graph_agree_with_the_cpu(trained):
 def test_each_kind_of_model_compiles_and_is_captured(clone, data, flags):
     torch.compiler.reset()
     assert "Compiling failed" not in clone.train(device="cuda", compile="on", epochs=6, depth=3, **flags).err
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
     classifier, photos = Classifier.load("weights/best.pth", "cuda"), sorted(data.glob("val/*/*"))
     assert [classifier.predict(photo).label for photo in photos] == [photo.parent.name for photo in photos]
     assert classifier.engine.captured

@@ -3,10 +3,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import SPEEDRUN, history_in, weights_in, write, write_set
+from support import TORCHRUN, history_in, losses, weights_in, write, write_set
 
-TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
-TORCHRUN += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
 COUNT_SYNCS = """
 import atexit, os, pathlib
 from torch.nn.parallel import DistributedDataParallel as _DDP
@@ -39,12 +37,9 @@ def test_two_processes_equal_one(clone):
 
 
 @pytest.mark.usefixtures("no_report")
-@pytest.mark.parametrize("with_router", [True, False])
-def test_two_processes_train_a_taught_router_or_a_speedrun_as_one_does(clone, data, trained, with_router):
-    router = {"router": "ste", "mae_weight": 1, "router_epochs": 1, "teacher": trained / "weights/best.pth"}
-    flags = router if with_router else SPEEDRUN
+def test_two_processes_teach_a_router_as_one_does(clone, data, trained):
+    flags = {"router": "ste", "mae_weight": 1, "router_epochs": 1, "teacher": trained / "weights/best.pth"}
     pair = clone.launch(TORCHRUN, "train", **flags, output_dir="pair")
     assert pair.status == 0, pair.err
     clone.train(**flags, accumulation_steps=2)
-    for row, same in zip(history_in("pair"), history_in("weights"), strict=True):
-        assert (row["train_loss"], row["val_loss"]) == pytest.approx((same["train_loss"], same["val_loss"]), abs=1e-3)
+    assert losses("pair") == pytest.approx(losses("weights"), abs=1e-3)

@@ -8,7 +8,7 @@ from pathlib import Path
 from support import PINNED, REPO, write_set
 
 LAYERS = [["commands"], ["training", "analysis"], ["inference", "checkpoint"], ["model", "tokens", "data"]]
-LAYERS += [["runtime", "settings"], ["messages", "files"]]
+LAYERS += [["runtime", "settings"], ["messages", "files", "resize"]]
 
 
 def test_a_wheel_does_the_main_job_outside_the_checkout():

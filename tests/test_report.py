@@ -86,6 +86,15 @@ def test_hostile_names_stay_text_in_a_self_contained_report(clone):
         assert len(sources) >= 8 and all(source.startswith("data:image/") for source in sources)
 
 
+def test_evaluate_says_when_the_model_has_trained_on_the_photos(clone, data):
+    clone.train()
+    shutil.copytree("data/train", "moved")
+    assert "trained on about 100%" in clone.run("tools", "evaluate", "moved").err
+    assert "trained on about 100%" in Page("weights/evaluation.html").text
+    assert "trained on" not in clone.run("tools", "evaluate", "data/val", weights="weights/last.pth").err
+    assert "trained on" not in Page("weights/last.pth.html").text
+
+
 def test_evaluate_agrees_with_training_and_matches_classes_by_name(clone, trained):
     flags = {"weights": trained / "weights/best.pth", "report": "out.html"}
     (result,) = clone.run("tools", "evaluate", trained / "data/test", "--json", **flags).records

@@ -14,6 +14,7 @@ from quickvit.data.preprocess import Preprocessing
 from quickvit.files import atomic_write
 from quickvit.messages import UserError, first_line
 from quickvit.model.architecture import ALL_PATCHES, Architecture
+from quickvit.model.fingerprint import fingerprint, is_same_code
 from quickvit.model.position import resample_positions
 from quickvit.model.vit import VisionTransformer
 from quickvit.settings import checked
@@ -90,6 +91,7 @@ class Checkpoint:
             "architecture": asdict(self.architecture),
             "preprocessing": asdict(self.preprocessing),
             "second_look": self.second_look and self.second_look.contents(),
+            "fingerprint": fingerprint(),
         }
 
     def save(self, path: Path) -> None:
@@ -101,8 +103,14 @@ class Checkpoint:
             raise UserError(f"could not save {path}: {cause}. Any earlier copy is intact; free some space.") from error
 
     @classmethod
-    def load(cls, path: Path) -> "Checkpoint":
-        return cls.from_contents(read_tensors(path), path)
+    def load(cls, path: Path, from_any_code: bool = False) -> "Checkpoint":
+        checkpoint = cls.from_contents(contents := read_tensors(path), path)
+        if not from_any_code and "fingerprint" in contents and not is_same_code(contents["fingerprint"]):
+            raise UserError(
+                f"the model's code has changed since {path} was saved, so its answers would be wrong. Run or export "
+                "it with the code that it was trained with, or train on from it with --pretrained."
+            )
+        return checkpoint
 
     @classmethod
     def from_contents(cls, contents: Any, path: Path) -> "Checkpoint":

@@ -38,7 +38,9 @@ def choose_device(name: str) -> torch.device:
 def choose_precision(name: str, device: torch.device) -> str:
     if name != "auto":
         return name
-    if device.type != "cuda":
+    if device.type == "cpu":  # without these instructions bf16 is emulated, and slower than fp32
+        return "bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
+    if device.type == "mps":
         return "fp32"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
@@ -55,6 +57,11 @@ def reuse_freed_memory() -> None:
 def photos_per_pass(device: torch.device, tokens: int) -> int:
     """How many photos to run at a time. Past a few thousand tokens, a CPU only loses memory."""
     return max(1, (3200 if device.type == "cpu" else 25600) // tokens)
+
+
+def photos_to_score(device: torch.device, patches: int) -> int:
+    """The same for inference, which is fastest in smaller batches."""
+    return photos_per_pass(device, 2 * patches)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,9 @@ from quickvit.inference.predictor import Classifier, Engine
 from quickvit.messages import progress_bar
 
 
-class _TimedEngine:
+class TimedEngine:
+    """Adds up the time that the model alone takes."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine, self.seconds = engine, 0.0
         self.classes, self.preprocessing = engine.classes, engine.preprocessing
@@ -30,7 +32,7 @@ def score_folder(classifier: Classifier, folder: str) -> tuple[Scores, float, Fi
     findings = Findings()
     samples = scan_labelled_folder(folder, classifier.classes, findings)
     paths = [path for path, _ in samples]
-    engine = _TimedEngine(classifier.engine)
+    engine = TimedEngine(classifier.engine)
     probabilities = np.empty((len(paths), len(classifier.classes)), np.float32)
     kept: list[int] = []
     problems = {}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
+from quickvit.analysis.evaluation import TimedEngine
 from quickvit.checkpoint import Checkpoint
 from quickvit.inference.predictor import Engine
 from quickvit.inference.pytorch import TorchEngine
@@ -28,14 +29,12 @@ def seconds_a_photo(run: Callable[[np.ndarray], object], pixels: np.ndarray) -> 
 def timed_pass(engine: Engine, batches: Iterable[np.ndarray]) -> tuple[np.ndarray, float]:
     """Probabilities and photos a second on real photos, which a cascade's speed depends on."""
     results: list[np.ndarray] = []
-    seconds = 0.0
+    timed = TimedEngine(engine)
     for pixels in batches:
         if not results:
             engine(pixels)  # to warm up
-        started = time.perf_counter()
-        results.append(engine(pixels))
-        seconds += time.perf_counter() - started
-    return np.concatenate(results), sum(map(len, results)) / seconds
+        results.append(timed(pixels))
+    return np.concatenate(results), sum(map(len, results)) / timed.seconds
 
 
 def photos_per_second(checkpoints: Mapping[str, Checkpoint], device: str) -> dict[str, float]:

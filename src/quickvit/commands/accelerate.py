@@ -3,7 +3,6 @@
 import argparse
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from quickvit.messages import UserError, notice
 from quickvit.runtime import Runtime, Team
 from quickvit.settings import Settings, checked_layer, load_settings
 from quickvit.training.accelerate import MIN_SPEEDUP, Accelerator, Search, make_student
-from quickvit.training.outputs import run_beside
+from quickvit.training.past_run import PastRun
 from quickvit.training.run import check_folders
 from quickvit.training.source import load_pretrained
 
@@ -42,7 +41,7 @@ def run_accelerate(args: argparse.Namespace) -> None:
     if original.is_accelerated:
         raise UserError(f"{weights} is already accelerated. Name the model that it was made from with --weights.")
     _check_output(out)
-    run = run_beside(weights, original.classes) if weights.name in RUN_FILES else None
+    run = PastRun.beside(weights, original.classes) if weights.name in RUN_FILES else None
     settings = _settings(args, run, out)
     runtime = Runtime.start(settings.run.device, settings.run.precision, team)
     student = make_student(original, load_pretrained(args.student))
@@ -87,9 +86,9 @@ def run_accelerate(args: argparse.Namespace) -> None:
         notice("The classes are imbalanced. The promise is about plain accuracy, so compare the balanced figures too.")
 
 
-def _unseen_photos(val: PhotoFolder, run: dict[str, Any] | None) -> PhotoFolder:
+def _unseen_photos(val: PhotoFolder, run: PastRun | None) -> PhotoFolder:
     """Both models would get a photo right that they had learned, which would hide the loss."""
-    is_learned = np.isin(val.photos.facts["checksum"], (run or {}).get("trained_on", []))
+    is_learned = run.trained_on(val.photos.facts) if run else np.zeros(len(val), bool)
     if is_learned.any():
         notice(f"Leaving out {is_learned.sum():,} val photos that the model was trained on.")
     return val.subset(np.flatnonzero(~is_learned))
@@ -98,16 +97,16 @@ def _unseen_photos(val: PhotoFolder, run: dict[str, Any] | None) -> PhotoFolder:
 def _check_output(out: Path) -> None:
     if out.suffix.lower() != ".pth" or out.name.lower() in RUN_FILES:
         raise UserError(f"--out is {out}. Give it a name that ends in .pth, other than best.pth and last.pth.")
-    if out.exists() and not Checkpoint.load(out).is_accelerated:
+    if out.exists() and not Checkpoint.load(out, from_any_code=True).is_accelerated:
         raise UserError(f"{out} is a trained model, which would be overwritten. Name another file with --out.")
     nearest = next(folder for folder in out.absolute().parents if folder.exists())
     tempfile.TemporaryFile(dir=nearest).close()  # fail now, not after the search
 
 
-def _settings(args: argparse.Namespace, run: dict[str, Any] | None, out: Path) -> Settings:
+def _settings(args: argparse.Namespace, run: PastRun | None, out: Path) -> Settings:
     if run:
-        known = {name: run["settings"][name] for name in (*FROM_THE_RUN, "cache_dir", "cache_gb")}
-        known |= {"data_dir": run["data_dir"]} if Path(run["data_dir"]).is_dir() else {}
+        known = {name: run.settings[name] for name in (*FROM_THE_RUN, "cache_dir", "cache_gb")}
+        known |= {"data_dir": run.data_dir} if run.data_dir else {}
     else:
         known = {"flip": False}  # left and right may matter
         notice("No last.pth tells what these weights were trained on. The promise holds only if val is new to them.")

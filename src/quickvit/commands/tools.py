@@ -24,7 +24,7 @@ def make_parser(scripts: Path) -> Parser:
     command.add_model_options()
     command.add_argument("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
     command.add_argument("--json", action="store_true", help="print one JSON object")
-    command.add_argument("--report", type=Path, metavar="FILE", help="default: evaluation.html beside the weights")
+    command.add_argument("--report", type=Path, metavar="FILE", help="default: an .html beside the weights")
     command.set_defaults(run=evaluate)
 
     command = commands.add_parser("export", help="write one ONNX file, checked against PyTorch")
@@ -68,7 +68,8 @@ def evaluate(args: argparse.Namespace) -> None:
     from quickvit.analysis.report import write_report
     from quickvit.commands.infer import load_classifier, painter
 
-    report = args.report or Path(args.weights).with_name("evaluation.html")
+    weights = Path(args.weights)
+    report = args.report or weights.with_name(f"{'evaluation' if weights.name == 'best.pth' else weights.name}.html")
     if report.suffix.lower() != ".html":
         raise UserError(f"--report is {report}. Give it a name that ends in .html.")
     if report.resolve().is_relative_to(Path(args.folder).resolve()):
@@ -76,6 +77,11 @@ def evaluate(args: argparse.Namespace) -> None:
     classifier = load_classifier(args)
     scores, speed, findings = score_folder(classifier, args.folder)
     summary = "\n".join([f"{len(scores.labels):,} photos in {args.folder}.", *findings.describe()])
+    if weights.suffix.lower() != ".onnx":  # which must not import torch
+        from quickvit.training.past_run import PastRun
+
+        if (run := PastRun.beside(weights, classifier.classes)) and (share := run.share_trained_on(scores.paths)):
+            summary += f"\nThe model trained on about {share:.0%} of these photos, so new ones will score lower."
     notice(summary)
     result = scores.as_dict() | {"images_per_second": speed}
     print(json.dumps(result) if args.json else f"{scores}, {speed:,.1f} photos/s", flush=True)
@@ -89,7 +95,7 @@ def evaluate(args: argparse.Namespace) -> None:
 def export(args: argparse.Namespace) -> None:
     from quickvit.checkpoint import Checkpoint
     from quickvit.inference.export import export_model
-    from quickvit.training.outputs import run_beside
+    from quickvit.training.past_run import PastRun
 
     weights = Path(args.weights)
     checkpoint = Checkpoint.load(weights).changed(**model_changes(args))
@@ -97,8 +103,8 @@ def export(args: argparse.Namespace) -> None:
     out = args.out or weights.with_name(f"{stem}.onnx" if args.kind == "fp32" else f"{stem}-{args.kind}.onnx")
     if out.suffix.lower() != ".onnx":
         raise UserError(f"--out is {out}. Give it a name that ends in .onnx, which is how infer.py knows it.")
-    run = None if args.data_dir else run_beside(weights, checkpoint.classes)
-    data_dir = run["data_dir"] if run and Path(run["data_dir"]).is_dir() else args.data_dir
+    run = None if args.data_dir else PastRun.beside(weights, checkpoint.classes)
+    data_dir = run.data_dir if run else args.data_dir
     agreement = export_model(checkpoint, args.kind, data_dir, out)
     print(f"{out}: {out.stat().st_size / 1e6:.1f} MB, {agreement}")
 

@@ -1,11 +1,11 @@
 """From pixel values to the model's input, on the device."""
 
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
 from quickvit.data.preprocess import Preprocessing
+from quickvit.resize import resize_matrix
 
 
 def channels_first(pixels: Tensor) -> Tensor:
@@ -40,10 +40,7 @@ class Normalise(nn.Module):
         if source != size and preprocessing.drop_rows:
             kept_rows = (2 * torch.arange(size) + 1) * source // (2 * size)  # the row under each new row's centre
         elif source != size or preprocessing.centre < 1:
-            edge = round(source * (1 - preprocessing.centre) / 2)
-            # Resizing is linear, so it is this [size, source] matrix, which every runtime computes alike.
-            rows = torch.eye(source)[None, None, edge : source - edge]
-            blend = F.interpolate(rows, (size, source), mode="bicubic", antialias=True)[0, 0]
+            blend = resize_matrix(source, size, edge=round(source * (1 - preprocessing.centre) / 2))
         self.register_buffer("kept_rows", kept_rows)
         self.register_buffer("blend", blend)
 

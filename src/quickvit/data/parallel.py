@@ -31,14 +31,16 @@ def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield chunk
 
 
-def ordered_map(work: Callable[[T], R], jobs: Iterable[T], workers: int, processes: bool = False) -> Iterator[R]:
+def ordered_map(
+    work: Callable[[T], R], jobs: Iterable[T], workers: int, processes: bool = False, ahead: int = 0
+) -> Iterator[R]:
     """Like `map`, but working ahead. Processes scale further than threads, which suit a caller's own program."""
     pool = _make_pool(workers, processes)
     pending: deque[Future[R]] = deque()
     try:
         for job in jobs:
             pending.append(pool.submit(work, job))
-            if len(pending) > 2 * workers:
+            if len(pending) > max(2 * workers, ahead):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -16,6 +16,8 @@ from quickvit.data.preprocess import Preprocessing
 from quickvit.messages import UserError
 from quickvit.settings import checked
 
+PHOTOS_A_DECODE = 4  # far fewer than a batch, so that a small folder of large photos still uses every core
+
 
 class Engine(Protocol):
     classes: list[str]
@@ -94,13 +96,14 @@ class Classifier:
 
     def stream(self, images: Iterable[Source]) -> Iterator[Prediction | UnreadableImage]:
         """One result for each image, in order and in constant memory. An unreadable one yields its error."""
-        batches = chunks(map(self._take, images), self.engine.batch_size)
-        first = list(islice(batches, 2))
+        parts, batch_size = chunks(map(self._take, images), PHOTOS_A_DECODE), self.engine.batch_size
+        first = list(islice(parts, 2))
         if sum(map(len, first)) == 1:  # for one photo, starting threads would only add to the wait
             decoded: Iterable[list[_Job]] = map(self._decode, first)
         else:
-            decoded = ordered_map(self._decode, chain(first, batches), min(core_count(), 8))
-        for batch in decoded:
+            ahead = 2 * batch_size // PHOTOS_A_DECODE
+            decoded = ordered_map(self._decode, chain(first, parts), min(core_count(), 8), ahead=ahead)
+        for batch in chunks(chain.from_iterable(decoded), batch_size):
             readable = [job.pixels for job in batch if job.pixels is not None]
             rows = iter(self.engine(np.stack(readable)) if readable else ())
             for job in batch:

@@ -5,12 +5,19 @@ import threading
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from quickvit.checkpoint import Checkpoint
 from quickvit.data.normalise import Normalise, channels_first
-from quickvit.runtime import choose_device, photos_per_pass
+from quickvit.model.kernels import use_fastest_linear
+from quickvit.runtime import choose_device, photos_to_score
 
 SINGLE_PHOTOS_BEFORE_CAPTURE = 3  # they warm the kernels up, and show that capturing will pay
+# Not cuDNN's, which takes a good part of a second to plan for each new shape. Cascades and merging have many.
+ANY_SHAPE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+# Servers call from many threads. A graph has one input buffer, and a process can capture only one at a time.
+cuda_lock = threading.Lock()
 
 
 class Scorer(nn.Module):
@@ -34,23 +41,25 @@ class TorchEngine:
         self.temperature = checkpoint.temperature
         self.device = choose_device(device)
         self.place = str(self.device)
-        self.batch_size = min(256, photos_per_pass(self.device, 2 * checkpoint.architecture.kept_patches))
+        self.batch_size = min(256, photos_to_score(self.device, checkpoint.architecture.kept_patches))
         self.scorer = Scorer(checkpoint).to(self.device)
         if self.device.type == "cuda":
             self.scorer.model.half()
+        elif self.device.type == "cpu":
+            use_fastest_linear(self.scorer.model)
         self.single_photos = 0
         self.captured: tuple[torch.cuda.CUDAGraph, Tensor, Tensor] | None = None
-        self.lock = threading.Lock()  # the graph has one input buffer, and servers call from many threads
 
     @torch.inference_mode()
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         batch = torch.from_numpy(pixels)
-        if self.device.type == "cuda" and len(batch) == 1:
-            with self.lock, torch.cuda.device(self.device):
-                self.single_photos += 1
-                if self.single_photos > SINGLE_PHOTOS_BEFORE_CAPTURE:
-                    return self._replay(batch).cpu().numpy()
-        return self.scorer(batch.to(self.device)).cpu().numpy()
+        if self.device.type != "cuda":
+            return self.scorer(batch.to(self.device)).cpu().numpy()
+        with cuda_lock, torch.cuda.device(self.device), sdpa_kernel(ANY_SHAPE_KERNELS):
+            self.single_photos += len(batch) == 1
+            if len(batch) == 1 and self.single_photos > SINGLE_PHOTOS_BEFORE_CAPTURE:
+                return self._replay(batch).cpu().numpy()
+            return self.scorer(batch.to(self.device)).cpu().numpy()
 
     def scorer_for(self, pixels: np.ndarray) -> Scorer:
         return self.scorer
@@ -64,7 +73,8 @@ class TorchEngine:
             with torch.cuda.stream(stream):
                 self.scorer(pixels)  # cuBLAS sets up its workspace for each stream, which a capture must not see
             with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                self.captured = graph, pixels, self.scorer(pixels)
+                probabilities = self.scorer(pixels)
+            self.captured = graph, pixels, probabilities
         graph, pixels, probabilities = self.captured
         pixels.copy_(batch)
         graph.replay()

@@ -75,7 +75,7 @@ class Int8Linear(nn.Module):
         self.register_buffer("zero_point", (-low / width).round().to(torch.uint8))
         self.register_buffer("weight", rounded.T.contiguous().to(torch.int8))
         self.register_buffer("weight_scale", weight_scale)
-        self.register_buffer("bias", layer.bias + lost @ mean)
+        self.register_buffer("bias", lost @ mean + (0 if layer.bias is None else layer.bias))
         self.register_buffer("one", torch.ones(()))
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -121,8 +121,8 @@ def _fold_scales(block: EncoderBlock) -> None:
         (block.norm2, block.mlp.fc1, block.mlp.fc2, block.ls2),
     ):
         if isinstance(first, Int8Linear) and first.input_scale is not None:
-            norm.weight.mul_(first.input_scale)
-            norm.bias.mul_(first.input_scale)
+            for parameter in norm.parameters():
+                parameter.mul_(first.input_scale)
             first.input_scale = None
         if isinstance(last, Int8Linear) and branch.gamma is not None:
             last.weight_scale.mul_(branch.gamma)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quickvit.model.architecture import Architecture
+from quickvit.model.kernels import fused_attention
 from quickvit.tokens.thinner import Thinner
 
 
@@ -52,7 +53,7 @@ class Attention(nn.Module):
         if cls_only:
             queries = queries[:, :, :1]
         # This is `self.weights(...) @ values` in one fused kernel, which never stores the N x N table.
-        mixed = F.scaled_dot_product_attention(queries, keys, values, bias, dropout_p=self.dropout * self.training)
+        mixed = fused_attention(queries, keys, values, bias, self.dropout * self.training)
         return self.proj(mixed.transpose(1, 2).flatten(2))  # the heads side by side: [B, N, D]
 
 

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quickvit.resize import resize_matrix
+
 
 def wave_positions(grid_size: int, dim: int) -> Tensor:
     """[1, 1 + G * G, dim]: sines and cosines of each patch's row and column, at many speeds. CLS gets zeros."""
@@ -21,8 +23,6 @@ def resample_positions(positions: Tensor, grid_size: int) -> Tensor:
     old_size = math.isqrt(patches.shape[1])
     if old_size == grid_size:
         return positions
-    # Resizing is linear. As a [new, old] matrix, it has a gradient on every device.
-    identity = torch.eye(old_size, device=positions.device)[None, None]
-    blend = F.interpolate(identity, (grid_size, old_size), mode="bicubic", antialias=True)[0, 0].to(positions.dtype)
+    blend = resize_matrix(old_size, grid_size, device=positions.device).to(positions.dtype)
     grid = blend @ patches.mT.unflatten(2, (old_size, old_size)) @ blend.T  # [1, D, G, G] -> [1, D, new, new]
     return torch.cat([cls, grid.flatten(2).mT], dim=1)

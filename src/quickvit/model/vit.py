@@ -40,7 +40,8 @@ class VisionTransformer(nn.Module):
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 nn.init.normal_(module.weight, std=0.02)
-                nn.init.zeros_(module.bias)
+                if module.bias is not None:
+                    nn.init.zeros_(module.bias)
 
     def embed(self, images: Tensor) -> Tensor:
         """[B, 3, 224, 224] -> [B, 1 + 196, D]"""

@@ -21,7 +21,7 @@ from quickvit.data.normalise import Normalise
 from quickvit.inference.cascade import open_engine
 from quickvit.messages import UserError, notice
 from quickvit.model.architecture import USUAL_PRUNE_KEEP
-from quickvit.runtime import Runtime, photos_per_pass
+from quickvit.runtime import Runtime, photos_to_score
 from quickvit.settings import Settings
 from quickvit.training.distill import Look, teach_looks
 from quickvit.training.probe import fit_head
@@ -150,5 +150,5 @@ class Accelerator:
         """Features and calibrated logits."""
         device, weights = self.runtime.device, checkpoint.model
         model, normalise = checkpoint.build_model().to(device), Normalise(checkpoint.preprocessing).to(device)
-        features = run_over(model.features, normalise, loader, photos_per_pass(device, 2 * model.shape.kept_patches))
+        features = run_over(model.features, normalise, loader, photos_to_score(device, model.shape.kept_patches))
         return features, F.linear(features, weights["head.weight"], weights["head.bias"]) / checkpoint.temperature

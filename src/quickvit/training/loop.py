@@ -22,6 +22,7 @@ from quickvit.data.loader import Loader
 from quickvit.data.preprocess import Preprocessing
 from quickvit.messages import Stopped, UserError, notice, progress_bar
 from quickvit.model.vit import VisionTransformer
+from quickvit.runtime import photos_to_score
 from quickvit.training.batches import epoch_batches, update_size
 from quickvit.training.interrupt import stop_requests
 from quickvit.training.objective import Objective
@@ -79,7 +80,7 @@ class Trainer:
         self.best_val_logits: Tensor | None = None
         if saved:
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
-            self.trained_on = torch.cat([self.trained_on, saved.get("trained_on", self.trained_on)]).unique()
+            self.trained_on = torch.cat([self.trained_on, saved["trained_on"]]).unique()
             if decoder:
                 decoder.load_state_dict(saved["decoder"])
             if saved["scaler"]:
@@ -89,6 +90,11 @@ class Trainer:
     def updates_done(self) -> int:
         this_epoch = min(self.progress.seen // self.update_size, self.updates_per_epoch - 1)
         return (self.progress.epoch - 1) * self.updates_per_epoch + this_epoch
+
+    @property
+    def scoring_batch(self) -> int:
+        """Bounded, since scoring may come before any update has shown what fits in memory."""
+        return min(self.step.micro_batch, photos_to_score(self.runtime.device, self.model.shape.num_patches))
 
     @property
     def lr(self) -> float:
@@ -143,7 +149,10 @@ class Trainer:
                 self.step.prepare(batch)  # before the images shrink, so that it sees what their full size needs
                 self.runtime.seed(digest(training.seed, progress.epoch, progress.seen, self.team.rank))  # for dropout
                 set_learning_rate(self.optimizer, self.lr)
+                view_size = self.objective.view_size
                 self.objective.set_progress(self.updates_done / self.total_updates)
+                if self.objective.view_size != view_size:
+                    self.step.free_memory()
                 unread_loss += self.step(batch).nan_to_num(0, 0, 0) * size
                 progress.seen += size
                 bar.update(size)
@@ -219,7 +228,7 @@ class Trainer:
 
     def _run(self, function: Callable[[Tensor], Tensor], split: str) -> Tensor:
         self.model.eval()
-        return run_over(function, self.objective.normalise, self.loaders[split], self.step.micro_batch)
+        return run_over(function, self.objective.normalise, self.loaders[split], self.scoring_batch)
 
     def _logits(self, split: str) -> Tensor:
         return self._run(self.model, split)

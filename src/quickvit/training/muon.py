@@ -22,8 +22,6 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         return orthogonalise(matrices.mT).mT
     a, b, c = POLYNOMIAL
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
-        x = x.bfloat16()
     for _ in range(ITERATIONS):
         gram = x @ x.mT
         x = x.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), x, beta=a)

@@ -1,7 +1,6 @@
 """A run's output folder: one writer at a time, and nothing from an earlier run is ever overwritten."""
 
 import json
-from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -16,14 +15,6 @@ from quickvit.runtime import Team
 # last.pth moves first, so that a crash in between cannot leave it to be resumed without its best.pth.
 RESULTS = ("last.pth", "best.pth", "metrics.jsonl", "results.json", "report.html", "tensorboard")
 COMPANIONS = ("samples.png", "data.txt", "evaluation.html")  # move with a run, but do not make one
-
-
-def run_beside(weights: Path, classes: list[str]) -> dict[str, Any] | None:
-    """last.pth's record of the run that made these weights. best.pth gets shared, so it holds no paths itself."""
-    with suppress(UserError):
-        last = Checkpoint.load(weights.with_name("last.pth"))
-        return last.training if last.classes == classes else None
-    return None
 
 
 class Outputs:

@@ -60,7 +60,8 @@ class Step:
         if not self.scaler.is_enabled():
             # The flag by which a scaler makes the fused optimiser skip an update, with no host sync.
             self.optimizer.found_inf = failed  # type: ignore[attr-defined]
-        self.scaler.step(self.optimizer)
+        with self.runtime.autocast():  # for Muon's matrix products
+            self.scaler.step(self.optimizer)
         self.scaler.update()
         return loss
 
@@ -73,8 +74,7 @@ class Step:
             # One process cannot retry alone, and a CUDA graph keeps what it took. So find out now what fits in all.
             self._with_retries(lambda: self._rehearse(batch))
             self.micro_batch = min(team.gather(self.micro_batch))
-            self.optimizer.zero_grad()
-            torch.cuda.empty_cache()
+            self.free_memory()
         if team.size > 1:
             group = dist.new_group(backend="nccl", timeout=PATIENCE) if device.type == "cuda" else None
             self.eager = DistributedDataParallel(self.objective, process_group=group)
@@ -127,10 +127,15 @@ class Step:
                     self.forward, self.compiled = self.eager, False
                 else:
                     raise UserError(f"compiling failed ({first_line(error)}). Use --compile off.") from error
-            gc.collect()
-            if self.compiled:
-                torch.compiler.reset()  # frees the memory of graphs made for the old size
-            torch.cuda.empty_cache()
+            self.free_memory()
+
+    def free_memory(self) -> None:
+        """For when the shapes change. CUDA graphs made for the old ones would keep their memory to the end."""
+        self.optimizer.zero_grad()
+        if self.compiled:
+            torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def _halve_micro_batch(self, alone: bool) -> None:
         if self.micro_batch == 1 or not alone:

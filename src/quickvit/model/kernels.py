@@ -1,0 +1,33 @@
+"""PyTorch's operations, steered round their slow cases on a CPU. They compute nothing new."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
+    if queries.device.type == "cpu" and queries.requires_grad and torch.is_autocast_enabled("cpu"):
+        with torch.autocast("cpu", enabled=False):  # in bf16, the backward pass is up to ten times slower
+            bias = None if bias is None else bias.float()
+            return fused_attention(queries.float(), keys.float(), values.float(), bias, dropout)
+    return F.scaled_dot_product_attention(queries, keys, values, bias, dropout_p=dropout)
+
+
+class OneDnnLinear(nn.Module):
+    """For inference only: it has no gradient."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.weight, layer.bias
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(tokens, self.weight, self.bias, "none", [], "")
+
+
+def use_fastest_linear(model: nn.Module) -> None:
+    """PyTorch's fp32 products come from Intel's MKL. On an AMD with AVX-512, oneDNN's are twice as fast."""
+    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    if is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available():
+        for name, module in list(model.named_modules()):
+            if type(module) is nn.Linear:
+                model.set_submodule(name, OneDnnLinear(module))

@@ -1,0 +1,43 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from support import SPEEDRUN, history_in
+
+from quickvit.model.architecture import Architecture
+from quickvit.model.kernels import OneDnnLinear, fused_attention, use_fastest_linear
+from quickvit.model.vit import VisionTransformer
+from quickvit.runtime import choose_precision
+
+
+def test_attention_trains_in_fp32_under_bf16_on_a_cpu():
+    parts = torch.randn(3, 2, 2, 5, 8).bfloat16().requires_grad_()
+    bias = torch.randn(2, 1, 1, 5).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = fused_attention(*parts, bias, 0.0)
+    torch.testing.assert_close(mixed, F.scaled_dot_product_attention(*parts.float(), bias.float()))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+@pytest.mark.parametrize(("name", "is_swapped"), [("AMD EPYC", True), ("Intel Xeon", False)])
+def test_onednn_takes_over_on_amd_and_gives_the_same_answers(monkeypatch, name, is_swapped):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name})
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    model, images = VisionTransformer(Architecture(16, 4, 16, 2, 2), 3).eval(), torch.randn(3, 3, 16, 16)
+    with torch.inference_mode():
+        expected = model(images)
+        use_fastest_linear(model)
+        assert isinstance(model.blocks[0].mlp.fc1, OneDnnLinear) == is_swapped
+        torch.testing.assert_close(model(images), expected)
+
+
+@pytest.mark.parametrize(("abilities", "precision"), [({"avx512_bf16": True}, "bf16"), ({"avx2": True}, "fp32")])
+def test_a_cpu_gets_bf16_only_where_it_is_native(monkeypatch, abilities, precision):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: abilities)
+    assert choose_precision("auto", torch.device("cpu")) == precision
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_muon_learns_in_half_precision(clone, data, precision):
+    clone.train(**SPEEDRUN, precision=precision, epochs=6)
+    assert history_in("weights")[-1]["val_accuracy"] == 1
