@@ -27,7 +27,7 @@ def main() -> int:
             outputs.append(files.enter_context(infer.csv_output(args.csv, min(args.top_k, len(classifier.classes)))))
 
         all_read = True
-        for result in classifier.stream(photos):  # an unreadable photo gets its error, and the rest go on
+        for result in classifier.stream(photos, processes=True):  # an unreadable photo yields its error
             all_read &= isinstance(result, Prediction)
             for output in outputs:
                 output(result)

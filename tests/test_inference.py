@@ -164,3 +164,13 @@ def test_a_version_1_checkpoint_keeps_its_meaning():
     logits = reference((torch.tensor(np.array(image)).permute(2, 0, 1)[None] / 255 - 0.5) / 0.25)
     ours = Classifier.load("v1.pth", "cpu").predict(image).probabilities
     assert list(ours.values()) == pytest.approx((logits[0] / 2).softmax(0).tolist(), abs=1e-5)
+
+
+def test_decoding_in_processes_gives_the_same_answers_and_errors_in_order(trained, monkeypatch):
+    monkeypatch.setattr("quickvit.inference.predictor.PHOTOS_TO_REPAY_FORKING", 40)
+    photos = sorted(trained.glob("data/train/*/*"))
+    photos.insert(35, Path("gone.jpg"))
+    classifier = Classifier.load(trained / "weights/best.pth", "cpu")
+    forked, threaded = (list(classifier.stream(photos, processes)) for processes in (True, False))
+    assert "gone.jpg" in str(forked.pop(35)) and "gone.jpg" in str(threaded.pop(35))
+    assert forked == threaded and len(forked) == 72

@@ -37,7 +37,7 @@ def score_folder(classifier: Classifier, folder: str) -> tuple[Scores, float, Fi
     kept: list[int] = []
     problems = {}
     with progress_bar("scoring", len(paths)) as bar:
-        for index, result in enumerate(Classifier(engine).stream(paths)):
+        for index, result in enumerate(Classifier(engine).stream(paths, processes=True)):
             if isinstance(result, UnreadableImage):
                 problems[paths[index]] = result.reason
             else:

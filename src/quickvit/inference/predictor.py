@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, Protocol, overload
@@ -12,11 +13,13 @@ from PIL import Image
 
 from quickvit.data.image import Source, UnreadableImage
 from quickvit.data.parallel import chunks, core_count, ordered_map
-from quickvit.data.preprocess import Preprocessing
+from quickvit.data.preprocess import Preprocessing, View
 from quickvit.messages import UserError
 from quickvit.settings import checked
 
-PHOTOS_A_DECODE = 4  # far fewer than a batch, so that a small folder of large photos still uses every core
+# Decoded at a time: fewer than a batch, so that a small folder of large photos still uses every core.
+PHOTOS_FOR_A_THREAD, PHOTOS_FOR_A_PROCESS = 4, 32
+PHOTOS_TO_REPAY_FORKING = 512
 
 
 class Engine(Protocol):
@@ -45,6 +48,17 @@ class _Job(NamedTuple):
     path: str | None
     pixels: np.ndarray | None = None
     error: UnreadableImage | None = None
+
+
+def _read(view: View, source: Source, path: str | None) -> _Job:
+    try:
+        return _Job(path, pixels=view.pixels(source))
+    except UnreadableImage as error:
+        return _Job(path, error=error)
+
+
+def _decode(view: View, jobs: list[_Job]) -> list[_Job]:
+    return [job if job.path is None else _read(view, job.path, job.path) for job in jobs]
 
 
 class Classifier:
@@ -94,16 +108,21 @@ class Classifier:
             predictions.append(result)
         return predictions
 
-    def stream(self, images: Iterable[Source]) -> Iterator[Prediction | UnreadableImage]:
-        """One result for each image, in order and in constant memory. An unreadable one yields its error."""
-        parts, batch_size = chunks(map(self._take, images), PHOTOS_A_DECODE), self.engine.batch_size
-        first = list(islice(parts, 2))
-        if sum(map(len, first)) == 1:  # for one photo, starting threads would only add to the wait
-            decoded: Iterable[list[_Job]] = map(self._decode, first)
+    def stream(self, images: Iterable[Source], processes: bool = False) -> Iterator[Prediction | UnreadableImage]:
+        """One result for each image, in order and in constant memory. An unreadable one yields its error.
+
+        `processes` forks to decode, where there are many photos. Small ones mostly wait for the GIL in threads.
+        """
+        jobs, decode = map(self._take, images), partial(_decode, self.view)
+        first = list(islice(jobs, PHOTOS_TO_REPAY_FORKING if processes else 2))
+        processes &= len(first) == PHOTOS_TO_REPAY_FORKING
+        if len(first) == 1:  # for one photo, starting threads would only add to the wait
+            decoded: Iterable[list[_Job]] = [decode(first)]
         else:
-            ahead = 2 * batch_size // PHOTOS_A_DECODE
-            decoded = ordered_map(self._decode, chain(first, parts), min(core_count(), 8), ahead=ahead)
-        for batch in chunks(chain.from_iterable(decoded), batch_size):
+            size = PHOTOS_FOR_A_PROCESS if processes else PHOTOS_FOR_A_THREAD
+            workers, ahead = min(core_count(), 8), 2 * self.engine.batch_size // size
+            decoded = ordered_map(decode, chunks(chain(first, jobs), size), workers, processes, ahead)
+        for batch in chunks(chain.from_iterable(decoded), self.engine.batch_size):
             readable = [job.pixels for job in batch if job.pixels is not None]
             rows = iter(self.engine(np.stack(readable)) if readable else ())
             for job in batch:
@@ -111,17 +130,8 @@ class Classifier:
 
     def _take(self, source: Source) -> _Job:
         if isinstance(source, Image.Image):  # read at once: its owner may close or reuse it when asked for the next
-            return self._read(source, None)
+            return _read(self.view, source, None)
         return _Job(os.fspath(source))
-
-    def _decode(self, batch: list[_Job]) -> list[_Job]:
-        return [job if job.path is None else self._read(job.path, job.path) for job in batch]
-
-    def _read(self, source: Source, path: str | None) -> _Job:
-        try:
-            return _Job(path, pixels=self.view.pixels(source))
-        except UnreadableImage as error:
-            return _Job(path, error=error)
 
     def _prediction(self, path: str | None, probabilities: np.ndarray) -> Prediction:
         best = int(probabilities.argmax())
