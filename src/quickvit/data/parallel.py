@@ -45,7 +45,9 @@ def ordered_map(
         while pending:
             yield pending.popleft().result()
     except BrokenExecutor as error:
-        raise UserError("a decoding process died, probably for lack of memory. In training, try fewer --workers.") from error
+        raise UserError(
+            "a decoding process died, probably for lack of memory. In training, try fewer --workers."
+        ) from error
     finally:
         pool.shutdown(cancel_futures=True)
 
