@@ -21,7 +21,7 @@ embed_dim = None  # None takes it from the model: 192, 384, 768
 depth = None  # None takes it from the model: 12
 num_heads = None  # None takes it from the model: 3, 6, 12
 positions = "waves"  # how the position embeddings start: as waves (sin-cos), or random
-position_std = 0.2  # and their size then
+position_std = 0.2  # the standard deviation that they start with
 
 # ---- Fewer patches (docs/cheaper.md)
 router = None  # gumbel or ste learn which patches to keep; random is their control
@@ -61,7 +61,6 @@ seed = 0
 # ---- Fine-tuning
 linear_fit = False  # first fit the head alone on the frozen backbone, as epoch 0
 frozen_fraction = 0.0  # share of the blocks, counted from the input, that is not trained
-layer_decay = 1.0  # each block's lr is this times the next block's
 
 # ---- This machine and this run
 output_dir = "weights"

@@ -86,9 +86,7 @@ def test_only_weight_matrices_decay(clone):
     assert not any(groups[name]["weight_decay"] for name in ("cls_token", "pos_embed", "head.bias", "norm.weight"))
 
 
-def test_layer_decay_and_freezing(clone):
-    scales = {name: group["lr_scale"] for name, group in groups_by_name(clone.settings(layer_decay=0.5)).items()}
-    assert [scales[name] for name in ("pos_embed", "blocks.0.ls1.gamma", "head.weight")] == [0.125, 0.25, 1]
+def test_freezing_takes_the_embeddings_and_the_first_blocks(clone):
     trained = groups_by_name(clone.settings(pretrained="x", frozen_fraction=0.5))
     assert {name[:8] for name in trained} == {"blocks.1", "norm.wei", "norm.bia", "head.wei", "head.bia"}
 

@@ -90,7 +90,6 @@ class TrainingSettings:
     seed: Whole
     linear_fit: Switch
     frozen_fraction: Chance
-    layer_decay: Share
     mae_weight: Amount
     router_epochs: Whole
     router_lr: Positive

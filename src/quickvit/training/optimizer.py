@@ -13,22 +13,20 @@ RELATIVE_STEP = 0.05
 
 
 def make_optimizer(model: VisionTransformer, settings: TrainingSettings) -> torch.optim.Optimizer:
-    matrices, depth = _matrices(model), len(model.blocks)
-    frozen_blocks = settings.frozen_blocks(depth)
+    if frozen_blocks := settings.frozen_blocks(len(model.blocks)):
+        for part in (model.patch_embed, model.cls_token, model.pos_embed, model.blocks[:frozen_blocks]):
+            part.requires_grad_(False)
+    matrices = _matrices(model)
     # Muon suits matrices between hidden layers, so not the one that reads pixels or the one that writes classes.
     hidden = {weight for weight in matrices - {model.head.weight} if weight.dim() == 2 or weight.shape[1] > 3}
     groups = defaultdict(list)
     for name, parameter in model.named_parameters():
-        layer = _layer_of(name, depth)
-        if frozen_blocks and layer <= frozen_blocks:
-            parameter.requires_grad_(False)
-        elif not name.startswith("router."):  # the trainer adds a router, at its own lr
-            muon = settings.optimizer == "muon" and parameter in hidden
-            groups[settings.layer_decay ** (depth + 1 - layer), parameter in matrices, muon].append(parameter)
+        if parameter.requires_grad and not name.startswith("router."):  # the trainer adds a router, at its own lr
+            groups[parameter in matrices, settings.optimizer == "muon" and parameter in hidden].append(parameter)
     return (MuonBesideAdamW if settings.optimizer == "muon" else torch.optim.AdamW)(
         [
-            {"params": params, "lr_scale": scale, "weight_decay": settings.weight_decay * is_matrix, "muon": muon}
-            for (scale, is_matrix, muon), params in groups.items()
+            {"params": params, "lr_scale": 1.0, "weight_decay": settings.weight_decay * is_matrix, "muon": muon}
+            for (is_matrix, muon), params in groups.items()
         ],
         fused=True,
     )
@@ -46,13 +44,6 @@ def add_to_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, lr_sca
 def _matrices(model: nn.Module) -> set[torch.Tensor]:
     """Chosen by the kind of layer. Going by name or by shape would decay the CLS token and the positions too."""
     return {module.weight for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)}
-
-
-def _layer_of(name: str, depth: int) -> int:
-    """0 for the embeddings, 1 to depth for the blocks, and depth + 1 for what follows them."""
-    if name.startswith("blocks."):
-        return int(name.split(".")[1]) + 1
-    return 0 if name.startswith(("patch_embed", "cls_token", "pos_embed")) else depth + 1
 
 
 def suitable_lr(model: VisionTransformer) -> float:

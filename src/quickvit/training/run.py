@@ -21,7 +21,7 @@ from quickvit.training.source import load_pretrained
 # These decide the model, the optimiser's layout or which photos are held out.
 FIXED_FOR_A_RUN = (
     *(field.name for field in fields(ModelSettings)),
-    *("crop_fraction", "seed", "val_fraction", "linear_fit", "frozen_fraction", "layer_decay"),
+    *("crop_fraction", "seed", "val_fraction", "linear_fit", "frozen_fraction"),
     *("grayscale", "drop_rows_from", "mae_weight", "router_epochs", "optimizer"),
 )
 
