@@ -1,6 +1,7 @@
 """A user edits the model's code, trains again, and expects everything else to follow."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,11 @@ import torch.nn.functional as F
 from support import probabilities
 from torch import nn
 
-from quickvit.model.fingerprint import fingerprint, is_same_code
+from quickvit.model.fingerprint import TOY, fingerprint, is_same_code
 from quickvit.model.layers import EncoderBlock, Mlp
+from quickvit.model.stem import ConvStem
+from quickvit.model.vit import VisionTransformer
+from quickvit.tokens.router import LearnedRouter
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -44,10 +48,39 @@ def test_old_weights_are_refused_by_code_that_would_misread_them(clone, trained,
     assert clone.run("infer", photo).status == 0
 
 
-def test_the_fingerprint_is_the_one_in_released_checkpoints_and_draws_no_random_numbers():
-    state = torch.get_rng_state()
-    assert fingerprint()[:4] == pytest.approx([-1.9974, -0.3309, -1.977, 0.9694], abs=1e-3)
+@pytest.mark.parametrize(
+    ("parts", "released"),
+    [
+        ({}, [-2.2534, 0.4484, -1.5588]),
+        ({"stem": "conv"}, [-2.2458, 0.3368, -1.578]),
+        ({"layer_scale": True}, [-2.5254, 1.2764, -1.1081]),
+        ({"router": "ste"}, [-2.2348, 0.3788, -1.6]),
+        ({"router": "random"}, [-2.2486, 0.4096, -1.619]),
+    ],
+)
+def test_the_fingerprint_is_the_one_in_released_checkpoints(parts, released):
+    assert fingerprint(replace(TOY, **parts))[:3] == pytest.approx(released, abs=1e-3)
+
+
+def test_the_fingerprint_neither_heeds_nor_moves_the_callers_state():
+    stored, state = fingerprint(TOY), torch.get_rng_state()
+    with torch.autocast("cpu", torch.bfloat16), torch.device("meta"):
+        assert is_same_code(stored, TOY) and not is_same_code(None, TOY)
     assert torch.equal(state, torch.get_rng_state())
-    with torch.autocast("cpu", torch.bfloat16):
-        in_bf16 = fingerprint()
-    assert is_same_code(in_bf16) and not is_same_code(None)
+
+
+@pytest.mark.parametrize(
+    ("layer", "method", "parts"),
+    [(ConvStem, "forward", {"stem": "conv"}), (LearnedRouter, "scores", {"router": "ste"})],
+)
+def test_a_changed_layer_shuts_out_only_the_models_that_have_it(monkeypatch, layer, method, parts):
+    shape, original = replace(TOY, **parts), getattr(layer, method)
+    with_it, without = fingerprint(shape), fingerprint(TOY)
+    monkeypatch.setattr(layer, method, lambda self, given: -original(self, given))
+    assert not is_same_code(with_it, shape) and is_same_code(without, TOY)
+
+
+def test_a_change_after_the_features_is_noticed(monkeypatch):
+    stored = fingerprint(TOY)
+    monkeypatch.setattr(VisionTransformer, "forward", lambda model, images: model.head(model.features(images).tanh()))
+    assert not is_same_code(stored, TOY)

@@ -91,7 +91,7 @@ class Checkpoint:
             "architecture": asdict(self.architecture),
             "preprocessing": asdict(self.preprocessing),
             "second_look": self.second_look and self.second_look.contents(),
-            "fingerprint": fingerprint(),
+            "fingerprint": fingerprint(self.architecture),
         }
 
     def save(self, path: Path) -> None:
@@ -105,7 +105,8 @@ class Checkpoint:
     @classmethod
     def load(cls, path: Path, from_any_code: bool = False) -> "Checkpoint":
         checkpoint = cls.from_contents(contents := read_tensors(path), path)
-        if not from_any_code and "fingerprint" in contents and not is_same_code(contents["fingerprint"]):
+        is_checked = "fingerprint" in contents and not from_any_code
+        if is_checked and not is_same_code(contents["fingerprint"], checkpoint.architecture):
             raise UserError(
                 f"the model's code has changed since {path} was saved, so its answers would be wrong. Run or export "
                 "it with the code that it was trained with, or train on from it with --pretrained."

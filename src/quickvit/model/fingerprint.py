@@ -4,37 +4,41 @@ So a checkpoint also holds what its code made of one fixed toy problem.
 """
 
 import zlib
+from dataclasses import replace
 
 import torch
 
 from quickvit.model.architecture import Architecture
 from quickvit.model.vit import VisionTransformer
 
-TOY = Architecture(image_size=8, patch_size=4, embed_dim=32, depth=2, num_heads=2)
-TOLERANCE = 2e-3  # for rounding, which differs between machines
+TOY = Architecture(image_size=8, patch_size=4, embed_dim=32, depth=2, num_heads=2, keep_ratio=0.5)
+CLASSES = 32
+TOLERANCE = 1e-5  # for rounding, which differs between machines
 
 
 def _made_up(name: str, like: torch.Tensor) -> torch.Tensor:
     """Not from a random generator, whose numbers may change with PyTorch's version."""
     angles = torch.arange(like.numel(), dtype=torch.float64) ** 2 + zlib.crc32(name.encode())
-    return angles.sin().view(like.shape).to(like.dtype) / like[0].numel() ** 0.5
+    return angles.sin().view(like.shape) / like[0].numel() ** 0.5
 
 
 @torch.no_grad()
-def fingerprint() -> list[float] | None:
-    """None if the code has been changed to fit only some sizes."""
+def fingerprint(shape: Architecture) -> list[float] | None:
+    """From a toy with the same kinds of layer as `shape`. None if the code has been changed to fit only some sizes."""
+    toy = replace(TOY, stem=shape.stem, layer_scale=shape.layer_scale, router=shape.router)
     try:
-        with torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
-            model = VisionTransformer(TOY, num_classes=1).eval()
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            torch.default_generator.manual_seed(0)
+            model = VisionTransformer(toy, CLASSES).double().eval()  # float64 ignores a caller's precision settings
             for name, parameter in model.named_parameters():
                 parameter.copy_(_made_up(name, torch.atleast_1d(parameter)).view_as(parameter))
-            return model.features(10 * _made_up("image", torch.empty(1, 3, 8, 8)))[0].tolist()
+            return model(10 * _made_up("image", torch.empty(1, 3, 8, 8)))[0].tolist()
     except Exception:  # anything that a user's own layer may raise
         return None
 
 
-def is_same_code(stored: list[float] | None) -> bool:
-    now = fingerprint()
+def is_same_code(stored: list[float] | None, shape: Architecture) -> bool:
+    now = fingerprint(shape)
     if stored is None or now is None:
         return stored == now
     return len(stored) == len(now) and all(abs(a - b) <= TOLERANCE for a, b in zip(stored, now, strict=True))
