@@ -27,7 +27,7 @@ def main(argv: list[str] | None = None) -> None:
         data = run.load_data(shape.image_size)
         preprocessing = choose_preprocessing(shape, data, settings, start)
 
-        # 4. The model (src/quickvit/model/vit.py) and AdamW.
+        # 4. The model (src/quickvit/model/vit.py) and its optimiser.
         model = make_model(shape, data, settings, start).to(run.runtime.device)
         optimizer = make_optimizer(model, settings.training)
 

@@ -29,7 +29,7 @@ def decode(view: View, photos: list[Path]) -> None:
         view.pixels(photo)
 
 
-def time_commands(folder: Path) -> dict[str, float]:
+def time_commands(folder: Path) -> dict[str, str]:
     data, best, onnx = folder / "data", folder / "run/best.pth", folder / "run/model-int8.onnx"
     train: list[object] = [REPO / "train.py", "--data-dir", data, "--cache-dir", folder / "cache", "--output-dir"]
     tools, infer = REPO / "tools.py", [REPO / "infer.py", data]
@@ -46,17 +46,16 @@ def time_commands(folder: Path) -> dict[str, float]:
         "accelerate": [tools, "accelerate", "--weights", best, "--max-loss", 50],
         "sweep, 1 variant": [tools, "sweep", *train[1:], folder, *MODEL, "--variants", "merge+untrained"],
     }
-    seconds = {
-        name: run_python(*command, may_say="so nothing was written").seconds for name, command in commands.items()
-    }
+    runs = {name: run_python(*command, may_say="so nothing was written") for name, command in commands.items()}
+    seconds = {name: f"{run.seconds:.1f}{'*' if run.status else ''}" for name, run in runs.items()}
     photos, classifier, view = sorted(data.glob("*/*")), Classifier.load(best), View(32, 0.875)
     started = time.perf_counter()
     classifier.predict(photos)
-    seconds["Classifier.predict"] = time.perf_counter() - started
+    seconds["Classifier.predict"] = f"{time.perf_counter() - started:.1f}"
     started = time.perf_counter()
     parts = (photos[start::20] for start in range(20))
     list(ordered_map(partial(decode, view), parts, core_count(), processes=True))
-    return seconds | {"Decoding alone": time.perf_counter() - started}
+    return seconds | {"Decoding alone": f"{time.perf_counter() - started:.1f}"}
 
 
 def main() -> None:
@@ -70,9 +69,10 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 make_photos(Path(folder), {"data": photos // share}, size, max(2, classes // share))
                 pair.append(time_commands(Path(folder)))
-        columns[name] = {command: f"{pair[0][command]:.1f}, {pair[1][command]:.1f}" for command in pair[0]}
+        columns[name] = {command: f"{pair[0][command]}, {pair[1][command]}" for command in pair[0]}
     rows = [[command, *(column[command] for column in columns.values())] for command in pair[0]]
     print_table(["Seconds: small, large", *columns], rows)
+    print("* It did its work, found nothing good enough, and wrote nothing.")
 
 
 if __name__ == "__main__":

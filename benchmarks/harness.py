@@ -56,6 +56,7 @@ class Measured:
     seconds: float
     peak_bytes: int  # of the process and its children, with shared pages counted once
     output: str
+    status: int
 
 
 def as_flags(values: dict[str, object]) -> list[object]:
@@ -84,7 +85,7 @@ def run_python(
         said = err.read()
         if status and not (may_say and may_say in said):
             sys.exit(f"{' '.join(map(str, args))} failed:\n{said}")
-        return Measured(started, seconds, peak, out.read())
+        return Measured(started, seconds, peak, out.read(), status)
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:

@@ -66,7 +66,7 @@ def test_a_variant_does_all_that_the_plain_model_does(clone, data, trained, monk
 def test_each_loss_alone_gives_the_router_a_gradient(clone, router, loss):
     torch.manual_seed(0)
     model = VisionTransformer(Architecture(16, 4, 16, 3, 2, router=router, keep_ratio=0.5), 2)
-    model.initialise(0.02)
+    model.initialise(0.02, "random")
     objective = Objective(
         model, PLAIN, clone.settings(router=router, mae_weight=1), Runtime.start("cpu", "fp32", Team())
     )

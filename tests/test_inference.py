@@ -1,5 +1,6 @@
 import csv
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -174,3 +175,18 @@ def test_decoding_in_processes_gives_the_same_answers_and_errors_in_order(traine
     forked, threaded = (list(classifier.stream(photos, processes)) for processes in (True, False))
     assert "gone.jpg" in str(forked.pop(35)) and "gone.jpg" in str(threaded.pop(35))
     assert forked == threaded and len(forked) == 72
+
+
+@pytest.mark.parametrize(
+    ("small_bytes", "as_images", "forks"), [(10**6, False, True), (9, False, False), (10**6, True, False)]
+)
+def test_only_many_small_files_are_decoded_in_processes(trained, monkeypatch, small_bytes, as_images, forks):
+    monkeypatch.setattr("quickvit.inference.predictor.PHOTOS_TO_REPAY_FORKING", 40)
+    monkeypatch.setattr("quickvit.inference.predictor.SMALL_FILE_BYTES", small_bytes)
+    asked = []
+    monkeypatch.setattr(
+        "quickvit.data.parallel._make_pool", lambda _, processes: asked.append(processes) or ThreadPoolExecutor(1)
+    )
+    photos = [photo(0, (8, 8)) if as_images else path for path in trained.glob("data/train/*/*")]
+    assert len(list(Classifier.load(trained / "weights/best.pth", "cpu").stream(photos, processes=True))) == 72
+    assert asked == [forks]

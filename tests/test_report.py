@@ -91,6 +91,8 @@ def test_evaluate_says_when_the_model_has_trained_on_the_photos(clone, data):
     shutil.copytree("data/train", "moved")
     assert "trained on about 100%" in clone.run("tools", "evaluate", "moved").err
     assert "trained on about 100%" in Page("weights/evaluation.html").text
+    shutil.copy("weights/best.pth", "weights/from-another-run.pth")
+    assert "trained on" not in clone.run("tools", "evaluate", "moved", weights="weights/from-another-run.pth").err
     assert "trained on" not in clone.run("tools", "evaluate", "data/val", weights="weights/last.pth").err
     assert "trained on" not in Page("weights/last.pth.html").text
 

@@ -182,7 +182,7 @@ def test_a_router_learns_to_find_the_one_patch_that_tells_the_class(router):
     def start(seed):
         torch.manual_seed(seed)
         model = VisionTransformer(Architecture(8, 2, 16, 2, 2, router=router, keep_ratio=0.25), 2)
-        model.initialise(position_std=0.5)
+        model.initialise(0.5, "random")
         return model
 
     def train(model):

@@ -16,17 +16,13 @@ from quickvit.messages import UserError, notice
 from quickvit.runtime import Runtime, Team
 from quickvit.settings import Settings, checked_layer, load_settings
 from quickvit.training.accelerate import MIN_SPEEDUP, Accelerator, Search, make_student
-from quickvit.training.past_run import PastRun
+from quickvit.training.past_run import RUN_FILES, PastRun
 from quickvit.training.run import check_folders
 from quickvit.training.source import load_pretrained
 
-RUN_FILES = ("best.pth", "last.pth")
 MAX_LOSS_RANGE = (0.05, 50)
 FROM_THE_RUN = ("val_fraction", "seed", "flip")  # so that val is what the original never trained on
-TEACHING = {
-    **{"optimizer": "adamw", "batch_size": 16, "frozen_fraction": 0.0, "layer_decay": 1.0},
-    **{"max_grad_norm": 1.0, "weight_decay": 0.0},
-}
+TEACHING = {"optimizer": "adamw", "batch_size": 16, "frozen_fraction": 0.0, "max_grad_norm": 1.0, "weight_decay": 0.0}
 UNUSED = {"lr": 1.0, "linear_fit": False, "epochs": 1, "mae_weight": 0.0, "router_epochs": 0}  # whatever config.py says
 
 

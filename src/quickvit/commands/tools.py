@@ -78,9 +78,10 @@ def evaluate(args: argparse.Namespace) -> None:
     scores, speed, findings = score_folder(classifier, args.folder)
     summary = "\n".join([f"{len(scores.labels):,} photos in {args.folder}.", *findings.describe()])
     if weights.suffix.lower() != ".onnx":  # which must not import torch
-        from quickvit.training.past_run import PastRun
+        from quickvit.training.past_run import RUN_FILES, PastRun
 
-        if (run := PastRun.beside(weights, classifier.classes)) and (share := run.share_trained_on(scores.paths)):
+        run = PastRun.beside(weights, classifier.classes) if weights.name in RUN_FILES else None
+        if run and (share := run.share_trained_on(scores.paths)):
             summary += f"\nThe model trained on about {share:.0%} of these photos, so new ones will score lower."
     notice(summary)
     result = scores.as_dict() | {"images_per_second": speed}

@@ -36,6 +36,12 @@ class PhotoFolder(ImageFolder):
     def class_counts(self) -> np.ndarray:
         return np.bincount(self.labels, minlength=len(self.classes))
 
+    @property
+    def balanced_chances(self) -> np.ndarray:
+        """Each photo's chance in a draw that favours no class."""
+        chances = 1 / self.class_counts[self.labels]
+        return chances / chances.sum()
+
     def subset(self, indices: np.ndarray) -> "PhotoFolder":
         if len(indices) == len(self):
             return self

@@ -28,8 +28,7 @@ def save_samples(
     train: PhotoFolder, preprocessing: Preprocessing, settings: ViewSettings, seed: int, path: Path
 ) -> None:
     rng = np.random.default_rng(seed)
-    chance = 1 / train.class_counts[train.labels]  # so that rare classes are seen too
-    chosen = rng.choice(len(train), GRID**2, replace=len(train) < GRID**2, p=chance / chance.sum())
+    chosen = rng.choice(len(train), GRID**2, replace=len(train) < GRID**2, p=train.balanced_chances)  # rare classes too
     (frames,) = train.photos.read([chosen])
     draws = draw_augmentations(train.photos.facts["size"][chosen], settings, rng)
     images = augment(torch.from_numpy(frames), torch.from_numpy(draws), train.photos.view.image_size)

@@ -19,7 +19,7 @@ from quickvit.settings import checked
 
 # Decoded at a time: fewer than a batch, so that a small folder of large photos still uses every core.
 PHOTOS_FOR_A_THREAD, PHOTOS_FOR_A_PROCESS = 4, 32
-PHOTOS_TO_REPAY_FORKING = 512
+PHOTOS_TO_REPAY_FORKING, SMALL_FILE_BYTES = 512, 200_000
 
 
 class Engine(Protocol):
@@ -59,6 +59,14 @@ def _read(view: View, source: Source, path: str | None) -> _Job:
 
 def _decode(view: View, jobs: list[_Job]) -> list[_Job]:
     return [job if job.path is None else _read(view, job.path, job.path) for job in jobs]
+
+
+def _repay_forking(jobs: list[_Job]) -> bool:
+    """Large photos gain nothing, and a process that holds many of them would keep Ctrl-C waiting."""
+    if len(jobs) < PHOTOS_TO_REPAY_FORKING or not all(job.path for job in jobs):
+        return False
+    sizes = (os.path.getsize(job.path) for job in jobs if job.path and os.path.isfile(job.path))
+    return sum(sizes) < SMALL_FILE_BYTES * len(jobs)
 
 
 class Classifier:
@@ -111,11 +119,11 @@ class Classifier:
     def stream(self, images: Iterable[Source], processes: bool = False) -> Iterator[Prediction | UnreadableImage]:
         """One result for each image, in order and in constant memory. An unreadable one yields its error.
 
-        `processes` forks to decode, where there are many photos. Small ones mostly wait for the GIL in threads.
+        `processes` forks to decode, where there are many small files, which mostly wait for the GIL in threads.
         """
         jobs, decode = map(self._take, images), partial(_decode, self.view)
         first = list(islice(jobs, PHOTOS_TO_REPAY_FORKING if processes else 2))
-        processes &= len(first) == PHOTOS_TO_REPAY_FORKING
+        processes = processes and _repay_forking(first)
         if len(first) == 1:  # for one photo, starting threads would only add to the wait
             decoded: Iterable[list[_Job]] = [decode(first)]
         else:

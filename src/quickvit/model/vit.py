@@ -31,7 +31,7 @@ class VisionTransformer(nn.Module):
         self.patch_drop = PatchDropout()
 
     @torch.no_grad()
-    def initialise(self, position_std: float, positions: str = "random") -> None:
+    def initialise(self, position_std: float, positions: str) -> None:
         """Draw the starting weights. Small ones make each block begin close to doing nothing."""
         nn.init.normal_(self.pos_embed, std=position_std)
         if positions == "waves":  # neighbours then start alike, and need not learn that they are neighbours
@@ -59,13 +59,16 @@ class VisionTransformer(nn.Module):
             tokens = self.blocks[index](tokens, index == len(self.blocks) - 1, thinner)
         return tokens
 
+    def pool(self, tokens: Tensor) -> Tensor:
+        """[B, N, D] -> [B, D]: the CLS token speaks for the photo."""
+        return self.norm(tokens[:, 0])
+
     def features(self, images: Tensor) -> Tensor:
         """[B, 3, 224, 224] -> [B, D]: all that the model has to say about each photo."""
         tokens = self.embed(images)
         if self.router:
             tokens, _ = self.router(tokens)
-        tokens = self.encode(tokens, Thinner(self.shape) if self.shape.thins_tokens else None)
-        return self.norm(tokens[:, 0])
+        return self.pool(self.encode(tokens, Thinner(self.shape) if self.shape.thins_tokens else None))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))  # [B, classes]

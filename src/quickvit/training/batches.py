@@ -25,10 +25,7 @@ class Batch(NamedTuple):
 
 
 def epoch_order(train: PhotoFolder, rebalance: bool, rng: np.random.Generator) -> np.ndarray:
-    if not rebalance:
-        return rng.permutation(len(train))
-    chance = 1 / train.class_counts[train.labels]
-    return rng.choice(len(train), len(train), p=chance / chance.sum())
+    return rng.choice(len(train), len(train), p=train.balanced_chances) if rebalance else rng.permutation(len(train))
 
 
 def update_size(settings: Settings, processes: int) -> int:

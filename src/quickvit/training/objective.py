@@ -58,4 +58,4 @@ class Objective(nn.Module):
         tokens, kept = model.router(model.embed(images))
         tokens = model.encode(tokens, part=slice(early))
         errors = self.decoder(tokens, kept, images)
-        return model.head(model.norm(model.encode(tokens, part=slice(early, None))[:, 0])), errors
+        return model.head(model.pool(model.encode(tokens, part=slice(early, None)))), errors

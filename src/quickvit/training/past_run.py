@@ -13,6 +13,7 @@ from quickvit.data.image import UnreadableImage
 from quickvit.data.preprocess import View
 from quickvit.messages import UserError
 
+RUN_FILES = ("best.pth", "last.pth")  # any other file beside them may be from another run
 SAMPLED_PHOTOS = 40
 
 
