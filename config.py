@@ -23,7 +23,7 @@ num_heads = None  # None takes it from the model: 3, 6, 12
 positions = "waves"  # how the position embeddings start: as waves (sin-cos), or random
 position_std = 0.2  # the standard deviation that they start with
 
-# ---- Fewer patches (docs/cheaper.md)
+# ---- Fewer patches (docs/faster.md)
 router = None  # gumbel or ste learn which patches to keep; random is their control
 keep_ratio = 0.5  # share of the patches that a router keeps
 router_lr = 3e-4  # the router and the decoder below start from nothing, so they have their own peak lr
@@ -94,7 +94,7 @@ presets = {
         label_smoothing=0.1,
         dropout=0.1,
     ),
-    # The quickest way that we know to a good model from scratch (docs/speedrun.md).
+    # The quickest way that we know to a good model from scratch (docs/training.md).
     "speedrun": dict(
         pretrained=None,
         image_size=64,
