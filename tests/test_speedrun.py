@@ -70,7 +70,8 @@ def test_training_images_grow_and_validation_stays_whole(clone, data, monkeypatc
     seen = {True: [], False: []}
 
     def forward(model, images, real=VisionTransformer.forward):
-        seen[model.training].append(images.shape[-1])
+        if images.dtype != torch.float64:  # which is the fingerprint's toy
+            seen[model.training].append(images.shape[-1])
         return real(model, images)
 
     monkeypatch.setattr(VisionTransformer, "forward", forward)
