@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -93,3 +94,9 @@ def test_a_bad_onnx_file_is_named_for_what_it_is(clone, exported):
         "gone": "no model",
     }.items():
         clone.run("infer", "a.jpg", weights=f"{name}.onnx").fails_with(message)
+
+
+def test_a_missing_package_gets_one_command_that_installs_them_all(clone, trained, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    outcome = clone.run("tools", "export", weights=trained / "weights/best.pth")
+    outcome.fails_with("needs onnxscript", "pip install onnx onnxruntime onnxscript")

@@ -46,10 +46,10 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
 
 
-def require(module: str, purpose: str) -> ModuleType:
-    """Import a package that only one feature needs."""
+def require(module: str, purpose: str, install: str | None = None) -> ModuleType:
+    """Import a package that only one feature needs. `install` names all that it needs, if that is more than one."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         package = (error.name or module).partition(".")[0].replace("_", "-")
-        raise UserError(f"{purpose} needs {package}. Run: pip install {package}") from error
+        raise UserError(f"{purpose} needs {package}. Run: pip install {install or package}") from error

@@ -53,8 +53,9 @@ def sample_photos(data_dir: str, view: View, count: int) -> list[np.ndarray]:
 
 def export_model(checkpoint: Checkpoint, kind: str, data_dir: str | None, out: Path) -> str:
     """`kind` is fp32, fp16 or int8. Returns a sentence on how well the file agrees with PyTorch."""
-    for package in ("onnx", "onnxscript", "onnxruntime"):
-        require(package, "export")
+    packages = "onnx onnxruntime onnxscript"
+    for package in packages.split():
+        require(package, "export", install=packages)
     view = checkpoint.preprocessing.view
     photos = sample_photos(data_dir, view, PHOTOS[kind]) if data_dir else []
     if kind == "int8" and len(photos) < MIN_INT8_PHOTOS:
