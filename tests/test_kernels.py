@@ -5,6 +5,7 @@ from support import SPEEDRUN, history_in
 
 from quickvit.model.architecture import Architecture
 from quickvit.model.kernels import OneDnnLinear, fused_attention, use_fastest_linear
+from quickvit.model.layers import Attention
 from quickvit.model.vit import VisionTransformer
 from quickvit.runtime import choose_precision
 
@@ -15,6 +16,19 @@ def test_attention_trains_in_fp32_under_bf16_on_a_cpu():
     with torch.autocast("cpu", torch.bfloat16):
         mixed = fused_attention(*parts, bias, 0.0)
     torch.testing.assert_close(mixed, F.scaled_dot_product_attention(*parts.float(), bias.float()))
+
+
+@pytest.mark.parametrize(("tokens", "is_plain"), [(17, False), (65, True), (600, False)])
+def test_attention_in_bf16_gives_fp32s_gradients_by_either_route(monkeypatch, tokens, is_plain):
+    torch.manual_seed(0)
+    attention, given = Attention(16, 2, 0.0), (3 * torch.randn(2, tokens, 16)).requires_grad_()
+    (expected,) = torch.autograd.grad(attention(given).square().sum(), given)
+    tables, weights = [], attention.weights
+    monkeypatch.setattr(attention, "weights", lambda *parts: tables.append(1) or weights(*parts))
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = attention(given)
+    (gradient,) = torch.autograd.grad(mixed.float().square().sum(), given)
+    assert (gradient - expected).norm() < 0.03 * expected.norm() and bool(tables) == is_plain
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quickvit.model.architecture import Architecture
-from quickvit.model.kernels import fused_attention
+from quickvit.model.kernels import fused_attention, plain_attention_is_faster
 from quickvit.tokens.thinner import Thinner
 
 
@@ -44,7 +44,7 @@ class Attention(nn.Module):
     @staticmethod
     def weights(queries: Tensor, keys: Tensor, bias: Tensor | None = None) -> Tensor:
         """How much each query looks at each key: [B, H, N, N], with rows that sum to 1."""
-        scores = queries @ keys.mT / keys.shape[-1] ** 0.5
+        scores = (queries / keys.shape[-1] ** 0.5) @ keys.mT
         return (scores if bias is None else scores + bias).softmax(dim=-1)
 
     def forward(self, tokens: Tensor, cls_only: bool = False, thinner: Thinner | None = None) -> Tensor:
@@ -52,8 +52,11 @@ class Attention(nn.Module):
         bias = thinner.watch(queries, keys) if thinner else None
         if cls_only:
             queries = queries[:, :, :1]
-        # This is `self.weights(...) @ values` in one fused kernel, which never stores the N x N table.
-        mixed = fused_attention(queries, keys, values, bias, self.dropout * self.training)
+        dropout = self.dropout * self.training
+        if plain_attention_is_faster(keys):
+            mixed = F.dropout(self.weights(queries, keys, bias), dropout) @ values  # [B, H, N, D / H]
+        else:  # the same sum in one kernel, which never stores the N x N table
+            mixed = fused_attention(queries, keys, values, bias, dropout)
         return self.proj(mixed.transpose(1, 2).flatten(2))  # the heads side by side: [B, N, D]
 
 
