@@ -1,5 +1,6 @@
 """The machine that a run has: its device and precision, and the other processes under torchrun."""
 
+import atexit
 import ctypes
 import os
 import platform
@@ -79,8 +80,9 @@ class Team:
         return cls(dist.get_rank(), dist.get_world_size())
 
     def leave(self) -> None:
+        """Only at exit. Were DDP the last to hold the group, it would wait for gloo's threads, and they for its GIL."""
         if self.size > 1:
-            dist.destroy_process_group()
+            atexit.register(dist.destroy_process_group)
 
     @property
     def is_leader(self) -> bool:
