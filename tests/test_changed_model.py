@@ -51,15 +51,15 @@ def test_old_weights_are_refused_by_code_that_would_misread_them(clone, trained,
 @pytest.mark.parametrize(
     ("parts", "released"),
     [
-        ({}, [-2.2534, 0.4484, -1.5588]),
-        ({"stem": "conv"}, [-2.2458, 0.3368, -1.578]),
-        ({"layer_scale": True}, [-2.5254, 1.2764, -1.1081]),
-        ({"router": "ste"}, [-2.2348, 0.3788, -1.6]),
-        ({"router": "random"}, [-2.2486, 0.4096, -1.619]),
+        ({}, [-2.2534317, 0.4484229, -1.5588222]),
+        ({"stem": "conv"}, [-2.2458361, 0.3367907, -1.578037]),
+        ({"layer_scale": True}, [-2.5254092, 1.2764228, -1.1081094]),
+        ({"router": "ste"}, [-2.2348321, 0.3788289, -1.6000237]),
+        ({"router": "random"}, [-2.248567, 0.4095992, -1.6190039]),
     ],
 )
 def test_the_fingerprint_is_the_one_in_released_checkpoints(parts, released):
-    assert fingerprint(replace(TOY, **parts))[:3] == pytest.approx(released, abs=1e-3)
+    assert fingerprint(replace(TOY, **parts))[:3] == pytest.approx(released, abs=1e-6)
 
 
 def test_the_fingerprint_neither_heeds_nor_moves_the_callers_state():
