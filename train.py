@@ -8,40 +8,76 @@ sys.path.insert(0, str(Path(__file__).with_name("src")))  # so that a clone runs
 from quickvit.commands.console import run_script
 from quickvit.commands.train import report_results, start_run
 from quickvit.model.architecture import choose_architecture
-from quickvit.training.loop import Trainer
-from quickvit.training.optimizer import make_optimizer
-from quickvit.training.source import load_pretrained
-from quickvit.training.start import choose_preprocessing, make_model
+from quickvit.pretrained.sources import load_pretrained
+from quickvit.routing.distillation import distil_router, load_teacher
+from quickvit.routing.reconstruction import MaeObjective
+from quickvit.training.execution import Execution
+from quickvit.training.loop import Trainer, Updater
+from quickvit.training.objective import Objective
+from quickvit.training.optimizer import suitable_lr
+from quickvit.training.recorder import Recorder
+from quickvit.training.start import (
+    choose_preprocessing,
+    load_data,
+    make_model,
+    make_schedule,
+    make_updater,
+    write_previews,
+)
+from quickvit.training.state import Progress
+from quickvit.training.validation import Validator
+from quickvit.transfer.head import linear_probe
 
 
 def main(argv: list[str] | None = None) -> None:
     # 1. Settings: config.py, then the preset, then --config, then the flags.
     with start_run(Path(__file__).with_name("config.py"), argv) as run:
-        settings = run.settings
+        settings, training = run.settings, run.settings.training
 
         # 2. Where to start: an interrupted run, pretrained weights, or from scratch (None).
         start = run.resumed or load_pretrained(settings.model.pretrained)
-        shape = choose_architecture(settings.model, start.architecture if start else None)
+        architecture = choose_architecture(settings.model, start.architecture if start else None)
+        teacher = load_teacher(run)  # None, unless router_epochs is set
 
         # 3. Photos: found, checked, decoded once and cached. The folders give the classes.
-        data = run.load_data(shape.image_size)
-        preprocessing = choose_preprocessing(shape, data, settings, start)
+        data = load_data(run, architecture.image_size)
+        preprocessing = choose_preprocessing(architecture, data, settings, start)
 
-        # 4. The model (src/quickvit/model/vit.py) and its optimiser.
-        model = make_model(shape, data, settings, start).to(run.runtime.device)
-        optimizer = make_optimizer(model, settings.training)
+        # 4. The model (src/quickvit/model/vit.py) and its loss.
+        model = make_model(architecture, data, settings, start)
+        objective = (MaeObjective if training.mae_weight else Objective)(model, training).to(run.runtime.device)
 
         # 5. Only now is anything written: samples.png, to look at before you spend hours.
-        run.begin(data, preprocessing)
+        write_previews(run, data, preprocessing)
         if run.check_only:
             return
 
-        # 6. Train, validating after each epoch and keeping best.pth and last.pth.
-        trainer = Trainer(model, optimizer, data, preprocessing, run)
-        trainer.fit()
+        # 6. The optimiser and its schedule. Forward, backward and step are all in Updater.update
+        # (src/quickvit/training/loop.py): read that next.
+        progress = run.state.progress if run.state else Progress(suitable_lr(model))
+        schedule = make_schedule(run, architecture, len(data.train), progress.suitable_lr)
+        updater: Updater = make_updater(run, objective, preprocessing, schedule.peak_lr)
 
-        # 7. Score best.pth, and write report.html.
-        report_results(trainer)
+        # 7. The validator scores the model, and the recorder keeps best.pth and last.pth.
+        validator = Validator(run, model, data, preprocessing)
+        recorder = Recorder(run, progress, schedule, validator, objective, updater.optimizer, updater.scaler)
+        recorder.begin()
+
+        # 8. Two optional first stages, in which the backbone stays as it is.
+        if teacher:
+            progress.router_overlap = distil_router(teacher, validator, training, updater.micro_batch_size)
+            recorder.save_last()
+        if training.linear_fit and not progress.history:
+            linear_probe(validator, recorder)
+
+        # 9. Train. Execution runs that same update, only faster, and on several GPUs under torchrun.
+        done = schedule.updates_done(progress.epoch, progress.seen)
+        Trainer(
+            Execution(updater, settings.run.compile, schedule, done), objective, schedule, validator, recorder
+        ).fit()
+
+        # 10. Score best.pth, and write report.html.
+        report_results(recorder)
 
 
 if __name__ == "__main__":

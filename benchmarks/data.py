@@ -21,7 +21,7 @@ from quickvit.settings import load_settings
 # Runs train.py as far as its first update. Prints the seconds since the imports, and the peak of unmapped memory.
 UNTIL_FIRST_STEP = """import json, os, runpy, sys, threading, time, psutil
 main = runpy.run_path(sys.argv[1])["main"]
-from quickvit.training.step import Step
+from quickvit.training.execution import Execution
 peak, me = [0], psutil.Process()
 def watch():
     while True:
@@ -31,7 +31,7 @@ def watch():
 def first_step(*_):
     print(json.dumps({"seconds": time.perf_counter() - started, "bytes": peak[0]}), flush=True)
     os._exit(0)
-Step.__call__ = first_step
+Execution.__call__ = first_step
 threading.Thread(target=watch, daemon=True).start()
 started = time.perf_counter()
 main(sys.argv[2:])"""

@@ -17,14 +17,14 @@ from quickvit.analysis.speed import batch_sizes_to_try, photos_per_second, secon
 from quickvit.analysis.tradeoff import Point, with_interval, write_plot
 from quickvit.checkpoint import Checkpoint
 from quickvit.data.loader import in_batches
-from quickvit.inference.cascade import open_engine, sureness
+from quickvit.inference.cascade import margin, open_engine
 from quickvit.inference.onnx import OnnxEngine
 from quickvit.inference.predictor import Engine
 from quickvit.inference.pytorch import TorchEngine
 
 TURN_PHOTOS = 128
 BASE, BASE_PHOTOS = "ViT-B/16", 16  # it is only timed, so a part of each turn will do
-CURVE_SHARES = (0.0, 0.05, 0.1, 0.2, 0.4)  # of the photos that get the second look
+CURVE_SHARES = (0.0, 0.05, 0.1, 0.2, 0.4)  # of the photos that get the second stage
 SWEEP_FAMILIES = {"smaller": "fewer pixels", "half-size": "fewer pixels", "merge": "merging", "prune": "pruning"}
 
 
@@ -76,7 +76,7 @@ def main() -> None:
     original, fast = Checkpoint.load(args.weights), Checkpoint.load(fast_file)
     pixels, labels = labelled_pixels(sorted(args.data_dir.glob("test/*/*"))[:: args.every], original)
     rivals = {"original": original} | {f"merging {r}": original.changed(merge_tokens=r) for r in args.merge}
-    looks = {f"look {number}": look for number, look in enumerate(fast.looks, start=1)}
+    stages = {f"stage {number}": stage for number, stage in enumerate(fast.stages, start=1)}
     swept = {path.parent.name: Checkpoint.load(path) for path in args.sweep.glob("*/best.pth")} if args.sweep else {}
     with tempfile.TemporaryDirectory() as scratch:
         base = {BASE: Checkpoint.load(untrained("base", Path(scratch, "base.pth")))} if args.base else {}
@@ -100,30 +100,30 @@ def main() -> None:
     rows += [[name, "", "", f"{speeds[name]:.1f} ({speeds[name] / speeds['original']:.2f}x)"] for name in base]
     print_table(["", f"Accuracy on {len(labels):,}, %", "Change, points", "Photos/s"], rows)
 
-    singly = {name: TorchEngine(checkpoint, "auto") for name, checkpoint in ({"original": original} | looks).items()}
+    singly = {name: TorchEngine(checkpoint, "auto") for name, checkpoint in ({"original": original} | stages).items()}
     latency = take_turns({name: partial(engine, pixels[:1]) for name, engine in singly.items()}, rounds=15)
-    first = run_all(singly["look 1"], pixels if args.sweep else pixels[::4])
-    share = (sureness(first) < (fast.threshold or 0)).mean()
-    mean, worst = (1000 * (latency["look 1"] + part * latency.get("look 2", 0)) for part in (share, 1))
-    print(f"\n{share:.1%} of {len(first):,} photos got a second look.")
+    first = run_all(singly["stage 1"], pixels if args.sweep else pixels[::4])
+    share = (margin(first) < (fast.threshold or 0)).mean()
+    mean, worst = (1000 * (latency["stage 1"] + part * latency.get("stage 2", 0)) for part in (share, 1))
+    print(f"\n{share:.1%} of {len(first):,} photos got a second stage.")
     print(
         f"One photo: {1000 * latency['original']:.1f} ms before; now {mean:.1f} on average, and {worst:.1f} at worst."
     )
 
     if args.sweep:
-        speeds |= photos_per_second(looks | swept, "auto")
+        speeds |= photos_per_second(stages | swept, "auto")
         series: dict[str, list[Point]] = defaultdict(list)
 
         def add(name: str, speed: float, accuracy: float) -> None:
             series[name].append(Point(speed, accuracy, *wilson_interval(accuracy, len(labels))))
 
         add("accelerate, as it chose", speeds["fast"], np.mean(runs["fast"].argmax(axis=1) == labels))
-        least_sure = sureness(first).argsort()[: round(CURVE_SHARES[-1] * len(labels))]
-        second = run_all(singly.get("look 2", singly["look 1"]), pixels[least_sure])
-        for share in CURVE_SHARES if len(looks) > 1 else ():
+        least_sure = margin(first).argsort()[: round(CURVE_SHARES[-1] * len(labels))]
+        second = run_all(singly.get("stage 2", singly["stage 1"]), pixels[least_sure])
+        for share in CURVE_SHARES if len(stages) > 1 else ():
             answers, count = first.argmax(axis=1), round(share * len(labels))
             answers[least_sure[:count]] = second[:count].argmax(axis=1)
-            speed = 1 / (1 / speeds["look 1"] + share / speeds["look 2"])
+            speed = 1 / (1 / speeds["stage 1"] + share / speeds["stage 2"])
             add("accelerate, at other thresholds", speed, np.mean(answers == labels))
         for name in sorted(swept):
             if "drop-rows" not in name and name != "grayscale":

@@ -39,9 +39,8 @@ def untrained(size: str, path: Path) -> Path:
     """Timing needs no real weights."""
     shape: dict[str, Any] = SIZES[size]
     model = VisionTransformer(Architecture(224, **shape), 2)
-    model.initialise(0.02, "random")
     preprocessing = Preprocessing(224, 0.875, None, (0.5,) * 3, (0.5,) * 3)
-    Checkpoint(model.shape, ["a", "b"], preprocessing, dict(model.state_dict())).save(path)
+    Checkpoint(model.architecture, ["a", "b"], preprocessing, dict(model.state_dict())).save(path)
     return path
 
 

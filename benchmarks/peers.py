@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
-from quickvit.runtime import Runtime, Team, choose_device, choose_precision
+from quickvit.processes import ProcessGroup
+from quickvit.runtime import Runtime, choose_device, choose_precision
 
 DEVICE = choose_device("auto")
-RUNTIME = Runtime(DEVICE, choose_precision("auto", DEVICE), Team())
+RUNTIME = Runtime(DEVICE, choose_precision("auto", DEVICE), ProcessGroup())
 Batches = Iterable[tuple[Tensor, Tensor]]
 
 

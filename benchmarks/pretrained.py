@@ -11,7 +11,7 @@ from harness import print_table
 
 from quickvit.data.normalise import Normalise, channels_first
 from quickvit.model.vit import VisionTransformer
-from quickvit.training.source import load_pretrained
+from quickvit.pretrained.sources import load_pretrained
 
 MODELS = [
     "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",

@@ -16,9 +16,11 @@ from quickvit.data.augment import augment
 from quickvit.data.dataset import load_datasets
 from quickvit.data.loader import Loader
 from quickvit.data.preprocess import View
-from quickvit.runtime import Runtime, Team, photos_per_pass
+from quickvit.processes import ProcessGroup
+from quickvit.runtime import Runtime, photos_per_pass
 from quickvit.settings import load_settings
 from quickvit.training.batches import epoch_batches
+from quickvit.training.schedule import Schedule
 
 ON_GPU = torch.cuda.is_available()
 # Runs a script, then prints the most GPU memory that it held.
@@ -30,16 +32,17 @@ runpy.run_path(sys.argv[0], run_name="__main__")"""
 
 
 def data_seconds_a_photo(flags: dict[str, object]) -> float:
-    """Our whole data path alone: the draws, the cache, the copy to the device and the augmentation."""
+    """Our whole data path alone: the random parameters, the cache, the copy to the device and the augmentation."""
     settings = load_settings(REPO / "config.py", flags=flags)
-    runtime, size = Runtime.start("auto", "auto", Team()), settings.model.image_size or 224
+    runtime, size = Runtime.start("auto", "auto", ProcessGroup()), settings.model.image_size or 224
     train = load_datasets(settings.data, View(size, settings.view.crop_fraction), seed=0).train
     loader, step = Loader(train.photos, runtime), photos_per_pass(runtime.device, (size // 16) ** 2)
+    schedule = Schedule(settings.training, len(train), 1, 1.0, (size,) * 3)
     for epoch in range(2):  # the first warms up
         started = time.perf_counter()
-        for batch, _ in epoch_batches(train, loader, settings, epoch, skip=0, same_shape=False):
-            for frames, draws in zip(batch.frames.split(step), batch.draws.split(step), strict=True):
-                images = augment(frames, draws, size)
+        for batch, _ in epoch_batches(train, loader, settings, schedule, epoch + 1, skip=0):
+            for frames, augmentations in zip(batch.frames.split(step), batch.augmentations.split(step), strict=True):
+                images = augment(frames, augmentations, size)
         images.sum().item()
     return (time.perf_counter() - started) / len(train)
 

@@ -9,14 +9,14 @@ import torch
 from PIL import Image
 from support import probabilities, snapshot, write_set
 
-from quickvit.analysis.promise import Trial
+from quickvit.accelerate.loss_bound import Trial
+from quickvit.accelerate.shortlist import shortlist
+from quickvit.accelerate.stage import Stage
 from quickvit.analysis.speed import timed_pass
 from quickvit.checkpoint import Checkpoint
-from quickvit.inference.cascade import sureness
+from quickvit.inference.cascade import margin
 from quickvit.inference.pytorch import TorchEngine
 from quickvit.model.architecture import Architecture
-from quickvit.training.distill import Look
-from quickvit.training.scout import scout
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -28,8 +28,8 @@ def timed_by_size(monkeypatch):
     def speeds(models, *args, **options):
         return {name: 1e4 / sum(model.architecture.token_counts) for name, model in models.items()}
 
-    monkeypatch.setattr("quickvit.training.accelerate.photos_per_second", speeds)
-    monkeypatch.setattr("quickvit.training.accelerate.timed_pass", lambda *args: (timed_pass(*args)[0], 1e4))
+    monkeypatch.setattr("quickvit.accelerate.search.photos_per_second", speeds)
+    monkeypatch.setattr("quickvit.accelerate.search.timed_pass", lambda *args: (timed_pass(*args)[0], 1e4))
 
 
 def accuracy(clone, folder, weights):
@@ -86,18 +86,21 @@ def test_when_nothing_meets_the_budget_it_says_so_and_writes_nothing(clone):
 
 
 @pytest.mark.parametrize(("best_centre", "pruning_helps"), [(1.0, True), (0.75, False)])
-def test_the_scout_teaches_only_the_kinds_of_look_that_pay(best_centre, pruning_helps):
-    def try_look(look):
-        share = look.image_size / 256
-        harm = 5 * bool(look.merge_tokens) + 5 * (look.prune_keep < 1 and not pruning_helps)
-        divergence = 1 - share + abs(look.centre - best_centre) / 100 + harm
+def test_the_shortlist_has_only_the_kinds_of_stage_that_pay(best_centre, pruning_helps):
+    def try_stage(stage):
+        share = stage.image_size / 256
+        harm = 5 * bool(stage.merge_tokens) + 5 * (stage.prune_keep < 1 and not pruning_helps)
+        divergence = 1 - share + abs(stage.centre - best_centre) / 100 + harm
         losses = np.full(100, 0.5 * (share < 0.5))
-        return Trial(str(look), 1.0, share**2 * look.prune_keep, divergence, np.linspace(0, 1, 100), losses, losses)
+        return Trial(str(stage), 1.0, divergence, np.linspace(0, 1, 100), losses, losses)
 
-    looks, closer = scout(Architecture(256, 16, 16, 4, 2), try_look, try_look(Look(256)), 0.01, False)
-    assert looks[:3] == [Look(size, centre=best_centre) for size in (96, 112, 128)]
-    assert [look.prune_keep for look in looks[3:]] == [0.7] * 3 * pruning_helps
-    assert [look.image_size for look in closer] == [128, 160, 192, 224]
+    def cost(stage):
+        return (stage.image_size / 256) ** 2 * stage.prune_keep
+
+    stages, closer = shortlist(Architecture(256, 16, 16, 4, 2), try_stage, cost, 0.01, False)
+    assert stages[:3] == [Stage(size, centre=best_centre) for size in (96, 112, 128)]
+    assert [stage.prune_keep for stage in stages[3:]] == [0.7] * 3 * pruning_helps
+    assert [stage.image_size for stage in closer] == [128, 160, 192, 224]
     assert list(closer)[-1].centre > 0.9
 
 
@@ -112,18 +115,18 @@ def test_training_photos_that_were_moved_to_val_do_not_count(clone, data):
 
 @pytest.fixture
 def cascade(trained):
-    """Half of the val photos get its second look."""
+    """Half of the val photos get its second stage."""
     best, photos = Checkpoint.load(trained / "weights/best.pth"), sorted(trained.glob("data/val/*/*"))
     pixels = np.stack([best.preprocessing.view.pixels(photo) for photo in photos])
-    looks = (
-        replace(Look(8, centre=0.75).of(best), temperature=2.0),
-        replace(Look(16, prune_keep=0.5).of(best), temperature=0.5),
+    stages = (
+        replace(Stage(8, centre=0.75).of(best), temperature=2.0),
+        replace(Stage(16, prune_keep=0.5).of(best), temperature=0.5),
     )
-    first, second = (TorchEngine(look, "cpu")(pixels) for look in looks)
+    first, second = (TorchEngine(stage, "cpu")(pixels) for stage in stages)
     leads = np.sort(np.diff(np.sort(first)[:, -2:]).ravel())
     threshold = float(leads[8:18][np.diff(leads)[8:18].argmax()] + np.diff(leads)[8:18].max() / 2)
-    replace(looks[0], threshold=threshold, second_look=looks[1]).save(Path("fast.pth"))
-    is_unsure = sureness(first) < threshold
+    replace(stages[0], threshold=threshold, second_stage=stages[1]).save(Path("fast.pth"))
+    is_unsure = margin(first) < threshold
     assert 8 < is_unsure.sum() < 19
     return photos, np.where(is_unsure[:, None], second, first), is_unsure
 

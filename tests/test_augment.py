@@ -10,7 +10,7 @@ from support import photo, write_set
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as tv
 
-from quickvit.data.augment import augment, centre_draws, draw_augmentations
+from quickvit.data.augment import augment, centre_crops, draw_augmentations
 from quickvit.data.preprocess import View
 from quickvit.data.samples import font_for, to_image
 from quickvit.settings import ViewSettings
@@ -65,7 +65,7 @@ def test_the_validation_view_is_resize_then_centre_crop(size):
     assert np.abs(View(224, 0.875).pixels(image) - np.asarray(expected, int)).max() <= 2
 
     frame = torch.tensor(View(224, 0.875, whole_frame=True).pixels(image))[None]
-    from_frame = augment(frame, torch.from_numpy(centre_draws(np.array([size]), 0.875)), 224)[0]
+    from_frame = augment(frame, torch.from_numpy(centre_crops(np.array([size]), 0.875)), 224)[0]
     assert np.abs(to_image(from_frame) - np.asarray(expected, int)).mean() < 1.5
 
 

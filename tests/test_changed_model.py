@@ -14,8 +14,8 @@ from torch import nn
 from quickvit.model.fingerprint import TOY, fingerprint, is_same_code
 from quickvit.model.layers import EncoderBlock, Mlp
 from quickvit.model.stem import ConvStem
+from quickvit.model.tokens.router import LearnedRouter
 from quickvit.model.vit import VisionTransformer
-from quickvit.tokens.router import LearnedRouter
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -18,10 +18,9 @@ from quickvit.checkpoint import Checkpoint
 from quickvit.data.normalise import Normalise, channels_first
 from quickvit.data.preprocess import Preprocessing
 from quickvit.model.architecture import Architecture
-from quickvit.model.vit import VisionTransformer
-from quickvit.runtime import Runtime, Team
-from quickvit.training.objective import Objective
-from quickvit.training.step import Step
+from quickvit.model.factory import create_model
+from quickvit.routing.reconstruction import MaeObjective
+from quickvit.training.execution import Execution
 
 pytestmark = pytest.mark.usefixtures("no_report")
 VARIANTS = {
@@ -40,7 +39,9 @@ def test_a_variant_does_all_that_the_plain_model_does(clone, data, trained, monk
     flags |= {"teacher": trained / "weights/best.pth"} if "router_epochs" in flags else {}
     clone.train(**flags, output_dir="whole")
     with monkeypatch.context() as patch:
-        patch.setattr(Step, "__call__", lambda *a, call=Step.__call__: os.kill(os.getpid(), signal.SIGTERM) or call(*a))
+        patch.setattr(
+            Execution, "__call__", lambda *a, call=Execution.__call__: os.kill(os.getpid(), signal.SIGTERM) or call(*a)
+        )
         assert clone.run("train", **flags).status == 130
     assert "Teacher" not in clone.train("--resume").err
     torch.testing.assert_close(weights_in("weights/last.pth"), weights_in("whole/last.pth"), atol=0, rtol=0)
@@ -65,11 +66,8 @@ def test_a_variant_does_all_that_the_plain_model_does(clone, data, trained, monk
 @pytest.mark.parametrize("loss", ["classification", "mae"])
 def test_each_loss_alone_gives_the_router_a_gradient(clone, router, loss):
     torch.manual_seed(0)
-    model = VisionTransformer(Architecture(16, 4, 16, 3, 2, router=router, keep_ratio=0.5), 2)
-    model.initialise(0.02, "random")
-    objective = Objective(
-        model, PLAIN, clone.settings(router=router, mae_weight=1), Runtime.start("cpu", "fp32", Team())
-    )
+    model = create_model(Architecture(16, 4, 16, 3, 2, router=router, keep_ratio=0.5), 2)
+    objective = MaeObjective(model, clone.settings(router=router, mae_weight=1).training)
     images = torch.randn(4, 3, 16, 16)
     if loss == "mae":
         objective.classify_and_redraw(images)[1].sum().backward()
@@ -84,11 +82,11 @@ def test_each_loss_alone_gives_the_router_a_gradient(clone, router, loss):
 def test_the_mae_loss_falls_to_a_tenth_and_trains_its_decoder(clone, data, monkeypatch):
     seen = []
 
-    def spy(objective, *batch, forward=Objective.forward):
+    def spy(objective, *batch, forward=MaeObjective.forward):
         seen.append((objective.mae_weight.item(), objective.decoder.draw[1].weight.sum().item()))
         return forward(objective, *batch)
 
-    monkeypatch.setattr(Objective, "forward", spy)
+    monkeypatch.setattr(MaeObjective, "forward", spy)
     clone.train(router="ste", mae_weight=2, epochs=5)
     weights, decoders = zip(*seen, strict=True)
     assert (weights[0], weights[10], weights[-1]) == pytest.approx((2, 1.1, 0.2), abs=0.02)

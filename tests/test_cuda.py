@@ -7,8 +7,9 @@ from support import SPEEDRUN, history_in, losses, write_set
 
 from quickvit import Classifier
 from quickvit.data.loader import Loader
-from quickvit.runtime import Runtime, Team
-from quickvit.training.step import Step
+from quickvit.processes import ProcessGroup
+from quickvit.runtime import Runtime
+from quickvit.training.execution import Execution
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("no_report")]
 
@@ -34,20 +35,20 @@ def test_cuda_graphs_train_like_eager(clone, accumulation_steps):
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 @pytest.mark.parametrize("recipe", [{}, SPEEDRUN])
 def test_a_step_never_waits_for_the_gpu(clone, data, monkeypatch, precision, recipe):
-    def strict(step, batch, call=Step.__call__):
-        torch.cuda.set_sync_debug_mode("error" if step.optimizer.state else "default")
+    def strict(execution, *args, call=Execution.__call__):
+        torch.cuda.set_sync_debug_mode("error" if execution.plain.optimizer.state else "default")
         try:
-            return call(step, batch)
+            return call(execution, *args)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Step, "__call__", strict)
+    monkeypatch.setattr(Execution, "__call__", strict)
     clone.train(device="cuda", precision=precision, accumulation_steps=2, **recipe)
     assert Path("weights/best.pth").exists()
 
 
 def test_resident_and_pinned_batches_are_the_same(data, load):
-    runtime, batches = Runtime.start("cuda", "auto", Team()), [np.array([7, 0, 29]), np.array([3])]
+    runtime, batches = Runtime.start("cuda", "auto", ProcessGroup()), [np.array([7, 0, 29]), np.array([3])]
     resident, pinned = (list(Loader(load().train.photos, runtime, share).batches(batches)) for share in (0.4, 0))
     torch.testing.assert_close(resident, pinned)
 

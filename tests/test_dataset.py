@@ -139,7 +139,7 @@ def test_imbalance_is_announced_and_balanced_accuracy_picks_best(clone, load, mo
     )
     always_a, finds_b = torch.eye(2)[[0] * 20], torch.eye(2)[[0] * 16 + [1] * 4]
     by_epoch = iter([always_a, finds_b, always_a])
-    monkeypatch.setattr("quickvit.training.loop.Trainer._logits", lambda *_: next(by_epoch))
+    monkeypatch.setattr("quickvit.training.validation.Validator.logits", lambda *_: next(by_epoch))
     outcome = clone.train(epochs=3)
     assert "a has 95% of the training photos" in outcome.err
     assert [row["val_accuracy"] for row in history_in("weights")] == [0.95, 0.85, 0.95]

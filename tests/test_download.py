@@ -13,7 +13,7 @@ from PIL import Image
 from support import snapshot, write
 from torchvision import datasets
 
-from quickvit.data import demo
+from quickvit.datasets import demo
 
 CIFAR_PIXELS = np.random.default_rng(0).integers(0, 256, (2, 3, 32, 32), np.uint8)
 

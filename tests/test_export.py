@@ -9,8 +9,8 @@ import torch
 from support import REPO, probabilities
 
 from quickvit import Classifier
+from quickvit.export.quantise import round_weights
 from quickvit.inference.pytorch import Scorer
-from quickvit.inference.quantise import round_weights
 
 
 @pytest.fixture(scope="module")

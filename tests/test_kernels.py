@@ -22,11 +22,11 @@ def test_attention_trains_in_fp32_under_bf16_on_a_cpu():
 def test_attention_in_bf16_gives_fp32s_gradients_by_either_route(monkeypatch, tokens, is_plain):
     torch.manual_seed(0)
     attention, given = Attention(16, 2, 0.0), (3 * torch.randn(2, tokens, 16)).requires_grad_()
-    (expected,) = torch.autograd.grad(attention(given).square().sum(), given)
+    (expected,) = torch.autograd.grad(attention(given)[0].square().sum(), given)
     tables, weights = [], attention.weights
     monkeypatch.setattr(attention, "weights", lambda *parts: tables.append(1) or weights(*parts))
     with torch.autocast("cpu", torch.bfloat16):
-        mixed = attention(given)
+        mixed, _, _ = attention(given)
     (gradient,) = torch.autograd.grad(mixed.float().square().sum(), given)
     assert (gradient - expected).norm() < 0.03 * expected.norm() and bool(tables) == is_plain
 

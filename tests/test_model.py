@@ -6,10 +6,10 @@ from timm.layers import resample_abs_pos_embed
 from quickvit.analysis.attention import attention_maps
 from quickvit.messages import UserError
 from quickvit.model.architecture import SIZES, Architecture
+from quickvit.model.factory import create_model
 from quickvit.model.layers import Attention, BranchScale
 from quickvit.model.position import resample_positions
 from quickvit.model.vit import VisionTransformer
-from quickvit.tokens.dropout import PatchDropout
 
 
 def twins(layer_scale=False):
@@ -51,7 +51,7 @@ def test_attention_weights_reproduce_the_fused_output():
     attention, tokens = Attention(48, 3, dropout=0.0), 3 * torch.randn(2, 17, 48)
     queries, keys, values = attention.split(tokens)
     mixed = Attention.weights(queries, keys) @ values
-    torch.testing.assert_close(attention.proj(mixed.transpose(1, 2).flatten(2)), attention(tokens))
+    torch.testing.assert_close(attention.proj(mixed.transpose(1, 2).flatten(2)), attention(tokens)[0])
 
 
 def test_attention_maps_equal_the_weights_inside_timm():
@@ -73,13 +73,27 @@ def test_resampled_positions_equal_timms(grid):
     torch.testing.assert_close(resample_positions(positions, grid), resample_abs_pos_embed(positions, [grid, grid]))
 
 
-def test_regularisers_act_only_in_training():
-    model = VisionTransformer(Architecture(16, 4, 16, 2, 2), 2, dropout=0.3, drop_path=0.3)
-    model.patch_drop = PatchDropout(0.5)
-    images = torch.randn(4, 3, 16, 16)
+@pytest.mark.parametrize("regulariser", ["dropout", "drop_path", "patch_dropout"])
+def test_regularisers_act_only_in_training(regulariser):
+    torch.manual_seed(0)
+    model, images = create_model(Architecture(16, 4, 16, 2, 2), 2, **{regulariser: 0.5}), torch.randn(8, 3, 16, 16)
     assert not torch.equal(model(images), model(images))
-    assert model.patch_drop(model.embed(images)).shape == (4, 9, 16)
     assert torch.equal(model.eval()(images), model(images))
+
+
+def test_patch_dropout_spares_the_frozen_blocks():
+    model, seen = create_model(Architecture(16, 4, 16, 3, 2), 2, patch_dropout=0.5, frozen_blocks=1), []
+    for block in model.blocks:
+        block.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
+    model(torch.randn(4, 3, 16, 16))
+    assert seen == [17, 9, 9]
+
+
+def test_a_constructed_model_is_ready_to_train():
+    torch.manual_seed(0)
+    model = create_model(Architecture(32, 4, 64, 1, 2, router="ste"), 2)
+    for weight in (model.pos_embed, model.blocks[0].mlp.fc1.weight, model.router.scorer[0].weight):
+        assert weight.std().item() == pytest.approx(0.02, rel=0.1)
 
 
 def test_drop_path_drops_whole_photos():

@@ -3,12 +3,13 @@ import os
 import subprocess
 import sys
 import zipfile
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 from support import PINNED, REPO, write_set
 
-LAYERS = [["commands"], ["training", "analysis"], ["inference", "checkpoint"], ["model", "tokens", "data"]]
-LAYERS += [["runtime", "settings"], ["messages", "files", "resize"]]
+EXTRAS = {"pretrained", "transfer", "routing", "accelerate", "sweep", "export", "datasets", "commands"}
 
 
 def test_a_wheel_does_the_main_job_outside_the_checkout():
@@ -32,12 +33,44 @@ def test_a_wheel_does_the_main_job_outside_the_checkout():
     assert quickvit("infer", "data/val/dog/0.jpg").stdout.startswith("data/val/dog/0.jpg: dog")
 
 
-def test_imports_point_one_way():
-    height = {name: -index for index, names in enumerate(LAYERS) for name in names}
-    package = REPO / "src/quickvit"
-    for path in package.rglob("*.py"):
-        if (own := path.relative_to(package).parts[0].removesuffix(".py")) == "__init__":
-            continue
-        modules = [node.module for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)]
-        for other in (module.split(".")[1] for module in modules if module.startswith("quickvit.")):
-            assert height[other] <= height[own] and {own, other} != {"model", "data"}, f"{path} imports {other}"
+def imports():
+    """Each module's imports from this package, wherever in the file they stand."""
+    source = REPO / "src"
+    paths = {".".join(path.relative_to(source).with_suffix("").parts): path for path in source.rglob("*.py")}
+    found = {}
+    for module, path in paths.items():
+        names = set()
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{path} has a relative import"
+                names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+            elif isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+        found[module] = names & paths.keys()
+    return found
+
+
+def package(module):
+    return module.split(".")[1]
+
+
+def test_the_core_never_imports_an_extra():
+    found = imports()
+    assert {package(module) for module in found} > EXTRAS
+    for module, others in found.items():
+        if package(module) not in EXTRAS:
+            assert not {package(other) for other in others} & EXTRAS, module
+
+
+def test_no_modules_and_no_packages_import_each_other():
+    modules, packages = imports(), defaultdict(set)
+    for module, others in modules.items():
+        packages[package(module)] |= {package(other) for other in others} - {package(module)}
+    for graph in (modules, packages):
+        assert len(list(TopologicalSorter(graph).static_order())) == len(graph)  # a cycle raises an error that names it
+
+
+def test_the_plain_model_and_the_loop_know_nothing_of_what_wraps_them():
+    found = imports()
+    assert not any("tokens" in name for name in found["quickvit.model.layers"] | found["quickvit.model.vit"])
+    assert not found["quickvit.training.loop"] & {"quickvit.training.execution", "quickvit.training.parallel"}

@@ -22,11 +22,11 @@ import sys, torch
 sys.path.insert(0, {folder!r})
 import train
 from quickvit.commands import train as commands
-from quickvit.runtime import Team
+from quickvit.processes import ProcessGroup
 
-team, real = Team.join(), torch.compile
-Team.join, Team.leave, commands.write_report = lambda: team, lambda _: None, lambda *_: None
-torch.compile = lambda model, mode, dynamic: real(model, backend="eager", dynamic=dynamic)
+processes, real = ProcessGroup.join(), torch.compile
+ProcessGroup.join, ProcessGroup.leave, commands.write_report = lambda: processes, lambda _: None, lambda *_: None
+torch.compile = lambda model, dynamic, **_: real(model, backend="eager", dynamic=dynamic)
 for argv in {runs!r}:
     torch.compiler.reset()
     train.main(argv)
@@ -65,7 +65,7 @@ def test_a_compiled_accumulating_run_is_one_graph_and_equals_the_eager_one(clone
     write_set("data", train=16, val=4)  # whole batches, since padding would use up random numbers
     graphs = []
 
-    def compile_plainly(model, mode, dynamic, real=torch.compile):
+    def compile_plainly(model, dynamic, real=torch.compile, **options):
         return real(model, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=dynamic)
 
     torch.compiler.reset()

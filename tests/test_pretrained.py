@@ -17,8 +17,8 @@ from support import Outcome, history_in, snapshot, weights_in, write_set
 
 from quickvit import Classifier
 from quickvit.model.vit import VisionTransformer
-from quickvit.training import probe
-from quickvit.training.source import load_pretrained
+from quickvit.pretrained.sources import load_pretrained
+from quickvit.transfer import head as probe
 
 pytestmark = pytest.mark.usefixtures("no_report")
 MEAN, STD = (0.4, 0.5, 0.6), (0.2, 0.3, 0.4)

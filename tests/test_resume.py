@@ -12,7 +12,7 @@ from filelock import FileLock
 from support import SPEEDRUN, history_in, snapshot, weights_in, write_set
 
 from quickvit.checkpoint import Checkpoint
-from quickvit.training.step import Step
+from quickvit.training.execution import Execution
 
 pytestmark = pytest.mark.usefixtures("no_report")
 RANDOM_RECIPE = {"dropout": 0.1, "drop_path": 0.1, "patch_dropout": 0.25, "epochs": 3, "batch_size": 4}
@@ -33,12 +33,12 @@ def test_a_signal_saves_and_a_bare_resume_ends_the_same(clone, data, monkeypatch
     clone.train(output_dir="unbroken", **RANDOM_RECIPE, **recipe)
     calls = iter(range(1, 100))
 
-    def interrupted(step, batch, call=Step.__call__):
+    def interrupted(execution, *args, call=Execution.__call__):
         if next(calls) == update:
             os.kill(os.getpid(), number)
-        return call(step, batch)
+        return call(execution, *args)
 
-    monkeypatch.setattr(Step, "__call__", interrupted)
+    monkeypatch.setattr(Execution, "__call__", interrupted)
     stopped = clone.run("train", **RANDOM_RECIPE, **recipe)
     assert stopped.status == 130 and "--resume" in stopped.err
     clone.train("--resume")

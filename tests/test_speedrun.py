@@ -8,11 +8,13 @@ import pytest
 import torch
 from support import SPEEDRUN, history_in, probabilities
 
-from quickvit.analysis.cost import embedding_multiply_adds, multiply_adds
-from quickvit.analysis.variants import variant_changes
 from quickvit.model.architecture import Architecture, choose_architecture
+from quickvit.model.cost import embedding_multiply_adds, multiply_adds
 from quickvit.model.vit import VisionTransformer
+from quickvit.processes import ProcessGroup
+from quickvit.runtime import Runtime
 from quickvit.settings import load_settings
+from quickvit.sweep.variants import variant_changes
 from quickvit.training.muon import MuonBesideAdamW, orthogonalise
 from quickvit.training.optimizer import make_optimizer
 from quickvit.training.schedule import learning_rate
@@ -50,9 +52,9 @@ def test_the_updates_equal_pytorchs_muon_and_adamw():
         assert (our - their.view_as(our)).norm() < 0.03 * (our - first).norm()  # PyTorch's works in bf16
 
 
-def test_muon_takes_only_the_hidden_matrices(clone):
+def test_muon_takes_only_the_hidden_matrices():
     model = VisionTransformer(Architecture(16, 4, 16, 1, 2, stem="conv"), 3)
-    groups = make_optimizer(model, clone.settings(optimizer="muon").training).param_groups
+    groups = make_optimizer(model, "muon", 0.05, Runtime.start("cpu", "fp32", ProcessGroup())).param_groups
     chosen = {weight for group in groups if group["muon"] for weight in group["params"]}
     names = {name.removesuffix(".weight") for name, weight in model.named_parameters() if weight in chosen}
     in_block = {f"blocks.0.{name}" for name in ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")}
@@ -82,7 +84,7 @@ def test_training_images_grow_and_validation_stays_whole(clone, data, monkeypatc
 def test_a_compiled_run_has_one_graph_for_each_size(clone, data, monkeypatch):
     graphs = []
 
-    def compile_plainly(model, mode, dynamic, real=torch.compile):
+    def compile_plainly(model, dynamic, real=torch.compile, **options):
         return real(model, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=dynamic)
 
     torch.compiler.reset()

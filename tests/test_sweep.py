@@ -9,9 +9,9 @@ import pytest
 from support import snapshot, write, write_set
 
 from quickvit.analysis.metrics import change_interval
-from quickvit.analysis.sweep import native_size_warning
-from quickvit.analysis.variants import DEFAULT_VARIANTS
-from quickvit.training.step import Step
+from quickvit.sweep.table import native_size_warning
+from quickvit.sweep.variants import DEFAULT_VARIANTS
+from quickvit.training.execution import Execution
 
 pytestmark = pytest.mark.usefixtures("no_report", "quick_timing")
 
@@ -49,13 +49,13 @@ def test_the_table_says_what_each_checkpoint_really_scores(clone):
 def test_a_stopped_sweep_goes_on_where_it_was(clone, data, monkeypatch):
     updates = []
 
-    def stop_in_the_second_variant(step, batch, call=Step.__call__):
+    def stop_in_the_second_variant(execution, *args, call=Execution.__call__):
         updates.append(1)
         if len(updates) == 11:
             os.kill(os.getpid(), signal.SIGTERM)
-        return call(step, batch)
+        return call(execution, *args)
 
-    monkeypatch.setattr(Step, "__call__", stop_in_the_second_variant)
+    monkeypatch.setattr(Execution, "__call__", stop_in_the_second_variant)
     stopped = clone.run("tools", "sweep", "--variants", "ste", "random+lr=0.01", keep_ratio=0.25, seed=3)
     assert (stopped.status, "same command" in stopped.err) == (130, True)
     baseline = snapshot("weights/sweep/baseline")

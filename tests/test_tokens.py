@@ -13,10 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from quickvit.analysis.attention import DROPPED, attention_maps, patch_owners
-from quickvit.analysis.cost import multiply_adds
 from quickvit.model.architecture import SIZES, Architecture
-from quickvit.model.vit import VisionTransformer
-from quickvit.training.reconstruction import Decoder, as_patches
+from quickvit.model.cost import multiply_adds
+from quickvit.model.factory import create_model
+from quickvit.routing.reconstruction import Decoder, as_patches
 
 SHAPE = Architecture(24, 4, 32, 4, 2)
 LEARNED, ROUTERS = ["gumbel", "ste"], ["gumbel", "ste", "random"]
@@ -25,7 +25,7 @@ METHODS = [{"router": name, "keep_ratio": 0.5} for name in ROUTERS] + [{"merge_t
 
 def build(**changes):
     torch.manual_seed(0)
-    model = VisionTransformer(replace(SHAPE, **changes), 3)
+    model = create_model(replace(SHAPE, **changes), 3)
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     return model.eval()
@@ -118,17 +118,17 @@ def test_token_counts_and_multiply_adds_are_what_really_runs(grid, depth, router
     model = build(image_size=4 * grid, depth=depth, router=router, keep_ratio=keep_ratio, stem=stem, **thinning)
     seen = []
     for block in model.blocks:
-        block.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
+        block.norm1.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         assert model(torch.randn(2, 3, 4 * grid, 4 * grid)).isfinite().all()
-    assert seen == model.shape.token_counts
-    assert counter.get_total_flops() == 2 * 2 * multiply_adds(model.shape, 3)
+    assert seen == model.architecture.token_counts
+    assert counter.get_total_flops() == 2 * 2 * multiply_adds(model.architecture, 3)
 
 
 def test_published_sizes():
     shape = Architecture(224, **SIZES["base"], router="ste", keep_ratio=0.5)
     with torch.device("meta"):
-        router, decoder = VisionTransformer(shape, 2).router, Decoder(shape).shape
+        router, decoder = create_model(shape, 2).router, Decoder(shape).architecture
     assert sum(parameter.numel() for parameter in router.parameters()) == 296_449
     assert (decoder.depth, decoder.embed_dim, decoder.num_heads) == (4, 512, 8)
     assert replace(shape, router=None, prune_keep=0.7).token_counts == [197] * 4 + [140] * 3 + [100] * 3 + [72] * 2
@@ -181,9 +181,7 @@ def test_a_router_learns_to_find_the_one_patch_that_tells_the_class(router):
 
     def start(seed):
         torch.manual_seed(seed)
-        model = VisionTransformer(Architecture(8, 2, 16, 2, 2, router=router, keep_ratio=0.25), 2)
-        model.initialise(0.5, "random")
-        return model
+        return create_model(Architecture(8, 2, 16, 2, 2, router=router, keep_ratio=0.25), 2, position_std=0.5)
 
     def train(model):
         backbone = [parameter for name, parameter in model.named_parameters() if "router" not in name]

@@ -10,10 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from quickvit.model.architecture import Architecture
 from quickvit.model.vit import VisionTransformer
+from quickvit.processes import ProcessGroup
+from quickvit.runtime import Runtime
+from quickvit.training.execution import Execution
 from quickvit.training.objective import Objective
-from quickvit.training.optimizer import make_optimizer
+from quickvit.training.optimizer import freeze, make_optimizer
 from quickvit.training.schedule import learning_rate
-from quickvit.training.step import Step
 
 
 @pytest.fixture
@@ -73,21 +75,23 @@ def test_gradients_are_clipped(clone, data, updates):
     assert max(gradient.norm() for _, gradient in updates) == pytest.approx(0.01, rel=1e-3)
 
 
-def groups_by_name(settings):
+def groups_by_name(frozen_blocks=0):
     model = VisionTransformer(Architecture(16, 4, 16, 2, 2, layer_scale=True), 2)
-    groups = {p: group for group in make_optimizer(model, settings.training).param_groups for p in group["params"]}
+    freeze(model, frozen_blocks)
+    optimizer = make_optimizer(model, "adamw", 0.05, Runtime.start("cpu", "fp32", ProcessGroup()))
+    groups = {p: group for group in optimizer.param_groups for p in group["params"]}
     return {name: groups[parameter] for name, parameter in model.named_parameters() if parameter in groups}
 
 
-def test_only_weight_matrices_decay(clone):
-    groups = groups_by_name(clone.settings())
+def test_only_weight_matrices_decay():
+    groups = groups_by_name()
     decayed = {name.split(".")[-2] for name, group in groups.items() if group["weight_decay"]}
     assert decayed == {"proj", "qkv", "fc1", "fc2", "head"}
     assert not any(groups[name]["weight_decay"] for name in ("cls_token", "pos_embed", "head.bias", "norm.weight"))
 
 
-def test_freezing_takes_the_embeddings_and_the_first_blocks(clone):
-    trained = groups_by_name(clone.settings(pretrained="x", frozen_fraction=0.5))
+def test_freezing_takes_the_embeddings_and_the_first_blocks():
+    trained = groups_by_name(frozen_blocks=1)
     assert {name[:8] for name in trained} == {"blocks.1", "norm.wei", "norm.bia", "head.wei", "head.bia"}
 
 
@@ -117,11 +121,11 @@ def test_a_step_reads_nothing_back_from_the_device(clone, data, monkeypatch, rec
             operations.add(func.overloadpacket.__name__)
             return func(*args, **(kwargs or {}))
 
-    def recorded(step, batch, call=Step.__call__):
+    def recorded(execution, *args, call=Execution.__call__):
         with Recorder():
-            return call(step, batch)
+            return call(execution, *args)
 
-    monkeypatch.setattr(Step, "__call__", recorded)
+    monkeypatch.setattr(Execution, "__call__", recorded)
     clone.train(epochs=1, accumulation_steps=2, dropout=0.1, drop_path=0.1, patch_dropout=0.5, **recipe)
     assert "_fused_adamw_" in operations
     assert not operations & {"_local_scalar_dense", "item", "nonzero", "is_nonzero"}
@@ -151,7 +155,7 @@ def test_the_compiled_step_is_one_graph_and_falls_back(clone, data, updates, mon
         return graph
 
     torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", lambda model, mode, dynamic, real=torch.compile: real(model, backend=backend))
+    monkeypatch.setattr(torch, "compile", lambda model, real=torch.compile, **_: real(model, backend=backend))
     clone.train(accumulation_steps=2)
     assert ("goes on without it" not in clone.train(accumulation_steps=2, compile="on").err) == works
     assert len(graphs) == 1

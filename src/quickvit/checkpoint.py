@@ -14,6 +14,7 @@ from quickvit.data.preprocess import Preprocessing
 from quickvit.files import atomic_write
 from quickvit.messages import UserError, first_line
 from quickvit.model.architecture import ALL_PATCHES, Architecture
+from quickvit.model.factory import create_model
 from quickvit.model.fingerprint import fingerprint, is_same_code
 from quickvit.model.position import resample_positions
 from quickvit.model.vit import VisionTransformer
@@ -38,19 +39,19 @@ class Checkpoint:
     preprocessing: Preprocessing
     model: dict[str, Tensor]
     temperature: float = 1.0  # logits are divided by this before the softmax
-    training: dict[str, Any] | None = None  # only in last.pth: what --resume needs
-    # An accelerated model has a threshold. Where the likeliest class leads by less, its second look answers instead.
+    training: dict[str, Any] | None = None  # only in last.pth: what --resume needs (training/state.py)
+    # An accelerated model has a threshold. Where the likeliest class leads by less, its second stage answers instead.
     threshold: float | None = None
-    second_look: "Checkpoint | None" = None
+    second_stage: "Checkpoint | None" = None
 
     @property
     def is_accelerated(self) -> bool:
         return self.threshold is not None
 
     @property
-    def looks(self) -> list["Checkpoint"]:
-        """One model or two, which take the same pixels."""
-        return [replace(self, threshold=None, second_look=None), *filter(None, [self.second_look])]
+    def stages(self) -> list["Checkpoint"]:
+        """The stages of a cascade, or the one model. They all take the same pixels."""
+        return [replace(self, threshold=None, second_stage=None), *filter(None, [self.second_stage])]
 
     def at_size(self, image_size: int) -> "Checkpoint":
         architecture = replace(self.architecture, image_size=image_size)
@@ -62,22 +63,22 @@ class Checkpoint:
             model=self.model | {"pos_embed": resample_positions(self.model["pos_embed"], architecture.grid_size)},
         )
 
-    def changed(self, image_size: int | None = None, **thinning: Any) -> "Checkpoint":
+    def changed(self, image_size: int | None = None, **reduction: Any) -> "Checkpoint":
         """With the settings that need no training: image_size, merge_tokens and prune_keep. None changes nothing."""
-        thinning = {name: checked(name, value) for name, value in thinning.items() if value is not None}
-        if self.is_accelerated and (thinning or image_size is not None):
+        reduction = {name: checked(name, value) for name, value in reduction.items() if value is not None}
+        if self.is_accelerated and (reduction or image_size is not None):
             raise UserError("an accelerated model has chosen its own sizes and tokens. Leave those options out.")
-        result = replace(self, architecture=replace(self.architecture, **thinning))
+        result = replace(self, architecture=replace(self.architecture, **reduction))
         return result if image_size is None else result.at_size(checked("image_size", image_size))
 
     def plain(self) -> "Checkpoint":
-        """The same weights, looking at all the patches."""
+        """The same weights, with all the patches."""
         weights = {name: value for name, value in self.model.items() if not name.startswith("router.")}
-        return replace(self.looks[0], architecture=replace(self.architecture, **ALL_PATCHES), model=weights)
+        return replace(self.stages[0], architecture=replace(self.architecture, **ALL_PATCHES), model=weights)
 
     def build_model(self) -> VisionTransformer:
         with SkipRandomWeights():
-            model = VisionTransformer(self.architecture, len(self.classes) or 1)
+            model = create_model(self.architecture, len(self.classes) or 1)
         if not self.classes:  # a pretrained backbone
             del model.head
         load_weights(model, self.model, assign=True)
@@ -87,10 +88,14 @@ class Checkpoint:
         return {
             "format": "quickvit",
             "format_version": FORMAT_VERSION,
-            **vars(self),
+            "classes": self.classes,
+            "model": self.model,
+            "temperature": self.temperature,
+            "training": self.training,
+            "threshold": self.threshold,
             "architecture": asdict(self.architecture),
             "preprocessing": asdict(self.preprocessing),
-            "second_look": self.second_look and self.second_look.contents(),
+            "second_look": self.second_stage and self.second_stage.contents(),
             "fingerprint": fingerprint(self.architecture),
         }
 

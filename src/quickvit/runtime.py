@@ -1,23 +1,17 @@
 """The machine that a run has: its device and precision, and the other processes under torchrun."""
 
-import atexit
 import ctypes
 import os
 import platform
-from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from quickvit.messages import UserError
+from quickvit.processes import ProcessGroup
 
-T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-PATIENCE = timedelta(hours=6)  # another machine may still be decoding its photos
 
 
 def choose_device(name: str) -> torch.device:
@@ -60,78 +54,29 @@ def photos_per_pass(device: torch.device, tokens: int) -> int:
     return max(1, (3200 if device.type == "cpu" else 25600) // tokens)
 
 
+def micro_batch_size(device: torch.device, batch_size: int, tokens: int) -> int:
+    return min(batch_size, photos_per_pass(device, tokens)) if device.type == "cpu" else batch_size
+
+
 def photos_to_score(device: torch.device, patches: int) -> int:
-    """The same for inference, which is fastest in smaller batches."""
+    """How many photos inference runs at a time. It is fastest in smaller batches than training."""
     return photos_per_pass(device, 2 * patches)
-
-
-@dataclass(frozen=True)
-class Team:
-    """The processes of one run. They talk over gloo, so that agreeing on something never waits for a GPU."""
-
-    rank: int = 0
-    size: int = 1
-
-    @classmethod
-    def join(cls) -> "Team":
-        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-            return cls()
-        dist.init_process_group("gloo", timeout=PATIENCE)
-        return cls(dist.get_rank(), dist.get_world_size())
-
-    def leave(self) -> None:
-        """Only at exit. Were DDP the last to hold the group, it would wait for gloo's threads, and they for its GIL."""
-        if self.size > 1:
-            atexit.register(dist.destroy_process_group)
-
-    @property
-    def is_leader(self) -> bool:
-        return self.rank == 0
-
-    def gather(self, value: T) -> list[T]:
-        """Every process's value, in the order of their ranks."""
-        values: list[Any] = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value)
-        return values
-
-    def from_leader(self, work: Callable[[], T]) -> T:
-        """Only the leader does the work. All get its result, or its error."""
-        if self.size == 1:
-            return work()
-        outcome: list[Any] = [None]
-        if self.is_leader:
-            try:
-                outcome = [work()]
-            except UserError as error:
-                outcome = [error]
-        dist.broadcast_object_list(outcome)
-        if isinstance(outcome[0], UserError):
-            raise outcome[0]
-        return outcome[0]
-
-    def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether some process raised it."""
-        votes = torch.tensor(flags, dtype=torch.int32)
-        if self.size > 1:
-            dist.all_reduce(votes)
-        return votes.bool().tolist()
 
 
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
     precision: str
-    team: Team
+    processes: ProcessGroup
 
     @classmethod
-    def start(cls, device_name: str, precision: str, team: Team) -> "Runtime":
-        if team.size > 1 and device_name.startswith("cuda:"):
+    def start(cls, device_name: str, precision: str, processes: ProcessGroup) -> "Runtime":
+        if processes.size > 1 and device_name.startswith("cuda:"):
             raise UserError(f"device is {device_name}, but torchrun gives each process its own GPU. Use cuda.")
         device = choose_device(device_name)
         if device.type == "cpu":
             reuse_freed_memory()
-        return cls(device, choose_precision(precision, device), team)
+        return cls(device, choose_precision(precision, device), processes)
 
     def seed(self, seed: int) -> None:
         """Seed this device alone. torch.manual_seed visits every kind of device, too slowly for each update."""
@@ -144,6 +89,9 @@ class Runtime:
             return torch.autocast(self.device.type, enabled=False)
         return torch.autocast(self.device.type, DTYPES[self.precision])
 
+    def make_scaler(self) -> torch.amp.GradScaler:
+        return torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
+
     def send(self, tensor: Tensor) -> Tensor:
         """Copy to the device without waiting for it. PyTorch keeps the pinned copy until the GPU has read it."""
         if self.device.type == "cuda":
@@ -152,5 +100,5 @@ class Runtime:
 
     def __str__(self) -> str:
         card = f" ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else ""
-        processes = f", {self.team.size} processes" if self.team.size > 1 else ""
+        processes = f", {self.processes.size} processes" if self.processes.size > 1 else ""
         return f"{self.device}{card}, {self.precision}{processes}"

@@ -5,12 +5,14 @@ import re
 import runpy
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from types import ModuleType, NoneType, UnionType
-from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
 from quickvit.messages import UserError, first_line, suggestion
+
+S = TypeVar("S")
 
 
 class Rule(NamedTuple):
@@ -110,20 +112,29 @@ class RunSettings:
 
 
 @dataclass(frozen=True)
+class Overrides:
+    """What a run changed in config.py. Each layer outranks those above it, and --resume applies them all again."""
+
+    copy: dict[str, Any] = field(default_factory=dict)  # a whole copy of config.py, given with --config
+    preset: dict[str, Any] = field(default_factory=dict)
+    chosen: dict[str, Any] = field(default_factory=dict)  # by flags, or by any other --config file
+
+
+@dataclass(frozen=True)
 class Settings:
     data: DataSettings
     model: ModelSettings
     view: ViewSettings
     training: TrainingSettings
     run: RunSettings
-    overrides: dict[str, Any]  # what the preset, --config and flags changed; --resume applies it again
+    overrides: Overrides
 
     def flat(self) -> dict[str, Any]:
         return {name: value for section in SECTIONS for name, value in asdict(getattr(self, section)).items()}
 
 
-SECTIONS: dict[str, Any] = {field.name: field.type for field in fields(Settings) if field.name != "overrides"}
-TYPES: dict[str, Any] = {field.name: field.type for section in SECTIONS.values() for field in fields(section)}
+SECTIONS: dict[str, Any] = {part.name: part.type for part in fields(Settings) if part.name != "overrides"}
+TYPES: dict[str, Any] = {each.name: each.type for section in SECTIONS.values() for each in fields(section)}
 NEED_NO_TRAINING = ("image_size", "merge_tokens", "prune_keep")
 SET_BY_MODEL = ("embed_dim", "depth", "num_heads")
 SWITCH_WORDS = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
@@ -185,36 +196,44 @@ def load_settings(
     preset: str | None = None,
     config_file: Path | None = None,
     flags: Mapping[str, Any] | None = None,
-    resumed: Mapping[str, Any] | None = None,
+    resumed: Overrides | None = None,
 ) -> Settings:
     """Later wins: the defaults, the preset, the config file, the flags. A resumed run's overrides fill the gaps."""
     defaults, presets = read_config(defaults_file)
     chosen, own_presets = read_config(config_file) if config_file else ({}, None)
-    overrides: dict[str, Any] = {"copy": {}, "preset": {}, "chosen": {}} | dict(resumed or {})
+    overrides = resumed or Overrides()
     if own_presets is not None:
         # A whole copy of config.py stands in for it. On top of the preset, it would undo all that the preset sets.
-        overrides["copy"], chosen = chosen, {}
+        overrides, chosen = replace(overrides, copy=chosen), {}
     presets = {**(presets or {}), **(own_presets or {})}
     if preset is not None:
         if preset not in presets:
             raise UserError(f"there is no preset {preset}.{suggestion(preset, presets)} Presets: {', '.join(presets)}.")
-        overrides["preset"] = checked_layer(presets[preset], f"preset {preset}")
-    chosen |= checked_layer(flags or {}, "a flag")
+        overrides = replace(overrides, preset=checked_layer(presets[preset], f"preset {preset}"))
+    return settings_from(defaults, chosen | dict(flags or {}), overrides, str(defaults_file))
+
+
+def settings_from(
+    defaults: Mapping[str, Any], flags: Mapping[str, Any], overrides: Overrides | None = None, origin: str = "config.py"
+) -> Settings:
+    """Lays the overrides, and then the flags, over a value for every setting."""
+    chosen, overrides = checked_layer(flags, "a flag"), overrides or Overrides()
     if "grid_size" in chosen:
         chosen.setdefault("image_size", None)
-    overrides["chosen"] = overrides["chosen"] | chosen
-    if "model" in overrides["chosen"]:  # or a preset's own width and depth would outrank the size that was asked for
-        overrides["preset"] = overrides["preset"] | dict.fromkeys(overrides["preset"].keys() & SET_BY_MODEL)
-    values = defaults | overrides["copy"] | overrides["preset"] | overrides["chosen"]
-
-    if missing := [name for name in TYPES if name not in values]:
-        raise UserError(f"{defaults_file} does not set {', '.join(missing)}. Put the line back.")
+    overrides = replace(overrides, chosen=overrides.chosen | chosen)
+    if "model" in overrides.chosen:  # or a preset's own width and depth would outrank the size that was asked for
+        overrides = replace(overrides, preset=overrides.preset | dict.fromkeys(overrides.preset.keys() & SET_BY_MODEL))
+    values = {**defaults, **overrides.copy, **overrides.preset, **overrides.chosen}
+    sections = {name: make_section(section, values, origin) for name, section in SECTIONS.items()}
     _check_together(values, chosen)
-    sections = {
-        name: section(**{field.name: values[field.name] for field in fields(section)})
-        for name, section in SECTIONS.items()
-    }
     return Settings(**sections, overrides=overrides)
+
+
+def make_section(section: type[S], values: Mapping[str, Any], origin: str = "config.py") -> S:
+    names = list(section.__annotations__)
+    if missing := [name for name in names if name not in values]:
+        raise UserError(f"{origin} does not set {', '.join(missing)}. Put the line back.")
+    return section(**{name: values[name] for name in names})
 
 
 def _check_together(values: dict[str, Any], chosen: dict[str, Any]) -> None:
@@ -233,7 +252,7 @@ def _check_together(values: dict[str, Any], chosen: dict[str, Any]) -> None:
     if values["mae_weight"] and (not router or values["merge_tokens"] or values["prune_keep"] < 1):
         raise UserError("mae_weight redraws what a router dropped. Set router, and neither merge nor prune.")
     if values["router_epochs"] and router not in ("gumbel", "ste"):
-        raise UserError("router_epochs teaches a router that can learn. Set router to ste or gumbel.")
+        raise UserError("router_epochs trains a router that can learn. Set router to ste or gumbel.")
     if values["router_epochs"] and not (values["teacher"] or pretrained):
         raise UserError("router_epochs needs trained weights to learn from. Set teacher or pretrained.")
     if router in ("gumbel", "ste") and not (values["epochs"] or values["router_epochs"]):

@@ -1,6 +1,7 @@
 """Charts, as SVG. They hold no class names, so they need no font for the user's language."""
 
 import io
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
@@ -18,7 +19,7 @@ CURVES = {
 }
 
 
-def training_curves(history: list[dict[str, Any]]) -> bytes:
+def training_curves(history: Sequence[Mapping[str, Any]]) -> bytes:
     figure = Figure(figsize=(11, 3))
     epochs = [row["epoch"] for row in history]
     for axes, (title, series) in zip(figure.subplots(1, 3), CURVES.items(), strict=True):

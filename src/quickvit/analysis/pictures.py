@@ -29,7 +29,7 @@ def patches_picture(scorer: Scorer, pixels: np.ndarray) -> Image.Image:
     """Each token is outlined. Dropped patches are dark, and merged ones take the mean colour of their group."""
     seen, images = _as_seen(scorer, pixels)
     grid = patch_owners(scorer.model, images)[0].cpu().numpy()
-    side = max(MIN_PATCH_SIDE, scorer.model.shape.patch_size, MIN_PICTURE_SIDE // len(grid))
+    side = max(MIN_PATCH_SIDE, scorer.model.architecture.patch_size, MIN_PICTURE_SIDE // len(grid))
     owners = grid.repeat(side, axis=0).repeat(side, axis=1)
     picture = np.array(seen.resize(owners.shape, Image.Resampling.BICUBIC), np.float32)
     for owner, patches in zip(*np.unique(grid, return_counts=True), strict=True):

@@ -3,7 +3,7 @@
 import base64
 import io
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ def write_report(
     draw_attention: Callable[[np.ndarray], Image.Image] | None,
     summary: str,
     settings: dict[str, Any],
-    history: list[dict[str, Any]],
+    history: Sequence[Mapping[str, Any]],
 ) -> None:
     """Every split in `scores` gets its headline figures. The first is shown in detail."""
     try:

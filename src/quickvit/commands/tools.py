@@ -54,7 +54,7 @@ def make_parser(scripts: Path) -> Parser:
 
 
 def download(args: argparse.Namespace) -> None:
-    from quickvit.data.download import download_set
+    from quickvit.datasets.download import download_set
 
     is_demo = args.name == "demo"
     folder = args.out or Path("demo/data" if is_demo else f"data/{args.name}")
@@ -95,7 +95,7 @@ def evaluate(args: argparse.Namespace) -> None:
 
 def export(args: argparse.Namespace) -> None:
     from quickvit.checkpoint import Checkpoint
-    from quickvit.inference.export import export_model
+    from quickvit.export.model import export_model
     from quickvit.training.past_run import PastRun
 
     weights = Path(args.weights)
@@ -111,12 +111,12 @@ def export(args: argparse.Namespace) -> None:
 
 
 def sweep(args: argparse.Namespace) -> None:
-    from quickvit.commands.sweep import run_sweep
+    from quickvit.sweep.command import run_sweep
 
     run_sweep(args)
 
 
 def accelerate(args: argparse.Namespace) -> None:
-    from quickvit.commands.accelerate import run_accelerate
+    from quickvit.accelerate.command import run_accelerate
 
     run_accelerate(args)

@@ -13,12 +13,15 @@ from quickvit.commands.console import Parser
 from quickvit.data.summary import summarise
 from quickvit.files import write_text
 from quickvit.inference.pytorch import Scorer
-from quickvit.messages import UserError, notice
-from quickvit.runtime import Runtime, Team
+from quickvit.messages import UserError, notice, require
+from quickvit.processes import ProcessGroup
+from quickvit.runtime import Runtime
 from quickvit.settings import TYPES, load_settings
-from quickvit.training.loop import Trainer
+from quickvit.training.checks import check_folders, check_resumable
 from quickvit.training.outputs import Outputs
+from quickvit.training.recorder import Recorder
 from quickvit.training.run import Run
+from quickvit.training.state import TrainingState
 
 
 def parse_arguments(defaults_file: Path, argv: list[str] | None) -> argparse.Namespace:
@@ -35,30 +38,34 @@ def start_run(defaults_file: Path, argv: list[str] | None = None) -> Iterator[Ru
     flags = {name: value for name, value in vars(args).items() if name in TYPES}
     settings = load_settings(defaults_file, args.preset, args.config, flags)
     with ExitStack() as cleanup:
-        team = Team.join()
-        outputs = Outputs(Path(settings.run.output_dir), team)
+        processes = ProcessGroup.join()
+        outputs = Outputs(Path(settings.run.output_dir), processes)
         cleanup.callback(outputs.close)
-        if team.from_leader(lambda: outputs.holds_a_run):
+        if processes.from_main(lambda: outputs.holds_a_run):
             outputs.claim()  # refuse a second run now, not after its photos are decoded
-        resumed = None
+        resumed = state = None
         if args.resume:
             if not outputs.has("last.pth"):
                 raise UserError(f"there is no last.pth in {outputs.folder}. Check --output-dir, or drop --resume.")
             resumed = outputs.load("last.pth")
-            if not resumed.training:
-                raise UserError("this last.pth holds no training state. Start from it with --pretrained.")
+            state = TrainingState.of(resumed)
             flags["output_dir"] = settings.run.output_dir
-            settings = load_settings(defaults_file, args.preset, args.config, flags, resumed.training["overrides"])
-        runtime = Runtime.start(settings.run.device, settings.run.precision, team)
-        yield Run(settings, runtime, outputs, resumed, args.check)
-        team.leave()  # not after an error: the others may be waiting in a collective, and torchrun will end them
+            settings = load_settings(defaults_file, args.preset, args.config, flags, state.overrides)
+        runtime = Runtime.start(settings.run.device, settings.run.precision, processes)
+        check_folders(settings.data, outputs.folder)
+        if settings.run.tensorboard:
+            require("tensorboard", "the tensorboard setting")
+        if state:
+            check_resumable(state, settings, processes.size)
+        yield Run(settings, runtime, outputs, args.check, resumed, state)
+        processes.leave()  # not after an error: the others may be waiting in a collective, and torchrun will end them
 
 
-def report_results(trainer: Trainer) -> None:
-    best, scores = trainer.score_best()
-    if not trainer.team.is_leader:
+def report_results(recorder: Recorder) -> None:
+    best, scores = recorder.score_best()
+    if not recorder.run.runtime.processes.is_main:
         return
-    folder, progress = trainer.outputs.folder, trainer.progress
+    folder, progress = recorder.run.outputs.folder, recorder.progress
     notice(f"{folder / 'best.pth'} is from epoch {progress.best_epoch}.")
     for split, result in scores.items():
         print(f"{split} {result}", flush=True)
@@ -71,7 +78,7 @@ def report_results(trainer: Trainer) -> None:
         best.preprocessing.view,
         best.temperature,
         partial(attention_picture, Scorer(best)),
-        summarise(trainer.data),
-        trainer.settings.flat(),
+        summarise(recorder.data),
+        recorder.run.settings.flat(),
         progress.history,
     )

@@ -1,6 +1,6 @@
-"""Crop, flip and colour jitter for a whole batch on the device, with a separate draw for each photo.
+"""Crop, flip and colour jitter for a whole batch on the device, with separate parameters for each photo.
 
-Drawing is apart from applying: a draw is a row of eight numbers, made on the host from the seed and the epoch.
+A photo's augmentation parameters are a row of eight numbers, which the host draws from the seed and the epoch.
 """
 
 import numpy as np
@@ -35,20 +35,20 @@ def draw_augmentations(sizes: np.ndarray, settings: ViewSettings, rng: np.random
     return np.hstack([corner, box, flip, colour]).astype(np.float32)
 
 
-def centre_draws(sizes: np.ndarray, crop_fraction: float) -> np.ndarray:
-    """Draws that cut the validation view out of a cached frame."""
+def centre_crops(sizes: np.ndarray, crop_fraction: float) -> np.ndarray:
+    """Parameters that cut the validation view out of a cached frame."""
     box = _box_shape(sizes[:, :1] / sizes[:, 1:], 1.0) * crop_fraction
     return np.hstack([(1 - box) / 2, box, np.zeros((len(box), 1)), np.ones((len(box), 3))]).astype(np.float32)
 
 
-def zoomed_draws(sizes: np.ndarray, crop_fraction: float, flip: bool, rng: np.random.Generator) -> np.ndarray:
+def zoomed_crops(sizes: np.ndarray, crop_fraction: float, flip: bool, rng: np.random.Generator) -> np.ndarray:
     """Random crops from just inside the validation view, for which an answer about that view still holds."""
-    draws = centre_draws(sizes, crop_fraction)
-    spare = draws[:, 2:4] * rng.uniform(0, MAX_ZOOM, (len(draws), 1))
-    draws[:, :2] += spare * rng.random(spare.shape)
-    draws[:, 2:4] -= spare
-    draws[:, 4] = (rng.random(len(draws)) < 0.5) & flip
-    return draws
+    parameters = centre_crops(sizes, crop_fraction)
+    spare = parameters[:, 2:4] * rng.uniform(0, MAX_ZOOM, (len(parameters), 1))
+    parameters[:, :2] += spare * rng.random(spare.shape)
+    parameters[:, 2:4] -= spare
+    parameters[:, 4] = (rng.random(len(parameters)) < 0.5) & flip
+    return parameters
 
 
 def _box_shape(aspect: np.ndarray, box_aspect: np.ndarray | float) -> np.ndarray:
@@ -56,9 +56,9 @@ def _box_shape(aspect: np.ndarray, box_aspect: np.ndarray | float) -> np.ndarray
     return np.hstack([box_aspect / aspect, aspect / box_aspect]).clip(max=1)
 
 
-def augment(frames: Tensor, draws: Tensor, size: int, jitter: bool = True) -> Tensor:
-    """uint8 [B, F, F, 3] and [B, 8] draws -> float [B, 3, size, size], from 0 to 255."""
-    left, top, width, height, flip, brightness, contrast, saturation = draws.unbind(dim=1)
+def augment(frames: Tensor, parameters: Tensor, size: int, jitter: bool = True) -> Tensor:
+    """uint8 [B, F, F, 3] and [B, 8] parameters -> float [B, 3, size, size], from 0 to 255."""
+    left, top, width, height, flip, brightness, contrast, saturation = parameters.unbind(dim=1)
     xs = _sample_points(left, width, frames.shape[2], size)  # [B, size]
     xs = torch.where(flip[:, None] > 0, xs.flip(1), xs)
     ys = _sample_points(top, height, frames.shape[1], size)

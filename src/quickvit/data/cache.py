@@ -1,6 +1,6 @@
 """Decodes each photo once, and keeps its pixels in a memory-mapped file of bounded size.
 
-A shelf is one split of one data folder in one view. Its `pixels` file only ever grows, so other runs can go on reading
+An entry is one split of one data folder in one view. Its `pixels` file only ever grows, so other runs can go on reading
 it, and its index is replaced atomically after the pixels are on disk, so a crash loses only the newest rows.
 """
 
@@ -26,8 +26,8 @@ from quickvit.files import atomic_write
 from quickvit.messages import notice, progress_bar
 from quickvit.settings import DataSettings
 
-VERSION = 1  # raise it when decoding changes, so that old shelves are not used
-SHELF_NAME = re.compile(r"shelf-[0-9a-f]{16}")
+VERSION = 1  # raise it when decoding changes, so that old entries are not used
+ENTRY_NAME = re.compile(r"shelf-[0-9a-f]{16}")
 SYNC_BYTES = 2**26
 DISK_RESERVE = 2 * 10**9  # bytes left free for checkpoints
 
@@ -120,29 +120,29 @@ class Cache:
         """The readable photos, in order, and the reason for each of the others."""
         keys = np.fromiter(map(_file_key, paths), np.uint64, len(paths))
         with self._locked():
-            shelf = self._shelf(split, view)
+            entry = self._entry(split, view)
             row_bytes = 3 * view.side**2
-            facts, unused = _look_up(shelf, keys, row_bytes)
+            facts, unused = _look_up(entry, keys, row_bytes)
             new_bytes = int((facts["row"] < 0).sum()) * (row_bytes + FACTS.itemsize)
             keep_pixels = not new_bytes or self._make_room(new_bytes)
             todo = np.flatnonzero(facts["row"] < 0 if keep_pixels else facts["size"][:, 0] == 0)
-            problems = self._decode(shelf if keep_pixels else None, paths, view, facts, todo)
+            problems = self._decode(entry if keep_pixels else None, paths, view, facts, todo)
             readable = np.flatnonzero(facts["size"][:, 0] > 0)
             facts["key"] = keys
             facts = facts if len(readable) == len(facts) else facts[readable]
             if len(todo) > len(problems):
-                self._save(shelf / "index.npy", np.concatenate([facts, unused]) if len(unused) else facts)
+                self._save(entry / "index.npy", np.concatenate([facts, unused]) if len(unused) else facts)
             mapped = None
             if len(facts) and (facts["row"] >= 0).all():
                 shape = (facts["row"].max() + 1, view.side, view.side, 3)
-                mapped = np.asarray(np.memmap(shelf / "pixels", np.uint8, "r", shape=shape))
+                mapped = np.asarray(np.memmap(entry / "pixels", np.uint8, "r", shape=shape))
         return Photos([paths[index] for index in readable], facts, view, mapped, self.workers), problems
 
     @contextmanager
     def verdicts(self) -> Iterator[dict[int, bool]]:
         """Which pairs of files have been compared, and whether they were copies. What is added is kept."""
         with self._locked():
-            path, verdicts = self._shelf("verdicts") / "verdicts.npy", {}
+            path, verdicts = self._entry("verdicts") / "verdicts.npy", {}
             with suppress(OSError, ValueError, EOFError):
                 verdicts = {key: bool(verdict) for key, verdict in np.load(path).tolist()}
             known = len(verdicts)
@@ -164,19 +164,19 @@ class Cache:
                     stack.enter_context(lock)
             yield
 
-    def _shelf(self, name: str, view: View | None = None) -> Path:
-        shelf = self.in_use[name] = self.folder / f"shelf-{digest(VERSION, self.data_dir, name, view):016x}"
+    def _entry(self, name: str, view: View | None = None) -> Path:
+        entry = self.in_use[name] = self.folder / f"shelf-{digest(VERSION, self.data_dir, name, view):016x}"
         with suppress(OSError):
-            os.utime(shelf)  # the longest unused shelf is the first to go
-        return shelf
+            os.utime(entry)  # the longest unused entry is the first to go
+        return entry
 
     def _make_room(self, needed: int) -> bool:
         try:
-            shelves = [path for path in self.folder.iterdir() if SHELF_NAME.fullmatch(path.name)]
-            sizes = {shelf: sum(file.stat().st_size for file in shelf.iterdir()) for shelf in shelves}
+            entries = [path for path in self.folder.iterdir() if ENTRY_NAME.fullmatch(path.name)]
+            sizes = {entry: sum(file.stat().st_size for file in entry.iterdir()) for entry in entries}
             room = min(self.limit - sum(sizes.values()), shutil.disk_usage(self.folder).free - DISK_RESERVE)
-            spare = sorted(set(shelves) - set(self.in_use.values()), key=os.path.getmtime)
-            if needed > room + sum(sizes[shelf] for shelf in spare):
+            spare = sorted(set(entries) - set(self.in_use.values()), key=os.path.getmtime)
+            if needed > room + sum(sizes[entry] for entry in spare):
                 return False
             while needed > room:
                 room += sizes[spare[0]]
@@ -191,13 +191,13 @@ class Cache:
                 np.save(file, array)
 
     def _decode(
-        self, shelf: Path | None, paths: list[str], view: View, facts: np.ndarray, todo: np.ndarray
+        self, entry: Path | None, paths: list[str], view: View, facts: np.ndarray, todo: np.ndarray
     ) -> dict[str, str]:
-        """Fill in `facts` at `todo`, and add those photos' pixels to the shelf for as long as the disk takes them."""
+        """Fill in `facts` at `todo`, and add those photos' pixels to the entry for as long as the disk takes them."""
         problems: dict[str, str] = {}
         if not len(todo):
             return problems
-        pixels_file, first_row = shelf and shelf / "pixels", 0
+        pixels_file, first_row = entry and entry / "pixels", 0
         if pixels_file:
             with suppress(OSError):
                 pixels_file.parent.mkdir(exist_ok=True)
@@ -213,8 +213,8 @@ class Cache:
                 facts[todo[start : start + size]] = found
                 problems |= unreadable
                 bar.update(len(found))
-                if shelf and (found["row"] < 0).any():
-                    shutil.rmtree(shelf, ignore_errors=True)  # the disk is full: give the space back at once
+                if entry and (found["row"] < 0).any():
+                    shutil.rmtree(entry, ignore_errors=True)  # the disk is full: give the space back at once
                 elif pixels_file and (start - synced) * 3 * view.side**2 > SYNC_BYTES:
                     disk.submit(_sync, pixels_file)  # as we go, or the last one would take seconds
                     synced = start
@@ -226,16 +226,16 @@ class Cache:
         return problems
 
 
-def _look_up(shelf: Path, keys: np.ndarray, row_bytes: int) -> tuple[np.ndarray, np.ndarray]:
-    """What the shelf knows about each key, and its entries for other keys."""
+def _look_up(entry: Path, keys: np.ndarray, row_bytes: int) -> tuple[np.ndarray, np.ndarray]:
+    """What the entry knows about each key, and its records for other keys."""
     known, rows = np.zeros(0, FACTS), 0
     with suppress(OSError, ValueError, EOFError):
-        known = np.load(shelf / "index.npy")
+        known = np.load(entry / "index.npy")
     with suppress(OSError):
-        rows = (shelf / "pixels").stat().st_size // row_bytes
+        rows = (entry / "pixels").stat().st_size // row_bytes
     is_wanted = np.isin(known["key"], keys)
     if known["row"].max(initial=-1) >= rows or max(rows, len(known)) > 2 * is_wanted.sum():
-        shutil.rmtree(shelf, ignore_errors=True)  # damaged, or mostly photos that have changed or gone
+        shutil.rmtree(entry, ignore_errors=True)  # damaged, or mostly photos that have changed or gone
         known, is_wanted = known[:0], is_wanted[:0]
     facts = np.zeros(len(keys), FACTS)
     facts["row"] = -1

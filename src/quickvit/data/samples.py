@@ -30,8 +30,8 @@ def save_samples(
     rng = np.random.default_rng(seed)
     chosen = rng.choice(len(train), GRID**2, replace=len(train) < GRID**2, p=train.balanced_chances)  # rare classes too
     (frames,) = train.photos.read([chosen])
-    draws = draw_augmentations(train.photos.facts["size"][chosen], settings, rng)
-    images = augment(torch.from_numpy(frames), torch.from_numpy(draws), train.photos.view.image_size)
+    augmentations = draw_augmentations(train.photos.facts["size"][chosen], settings, rng)
+    images = augment(torch.from_numpy(frames), torch.from_numpy(augmentations), train.photos.view.image_size)
     images = Normalise(preprocessing).reduce(images)
 
     labels = train.labels[chosen].tolist()

@@ -1,4 +1,4 @@
-"""Runs an accelerated checkpoint: a cheap look at every photo, then a closer one at those that it is unsure of."""
+"""Runs an accelerated checkpoint: a cheap stage for every photo, then a costlier one for those that it is unsure of."""
 
 import math
 
@@ -10,7 +10,7 @@ from quickvit.inference.pytorch import Scorer, TorchEngine
 MIN_BATCH = 128  # so that even a few percent of unsure photos make a good batch of their own
 
 
-def sureness(probabilities: np.ndarray) -> np.ndarray:
+def margin(probabilities: np.ndarray) -> np.ndarray:
     """[B, classes] -> [B]: the likeliest class's lead over the next."""
     second, first = np.partition(probabilities, -2, axis=1)[:, -2:].T
     return first - second
@@ -18,7 +18,7 @@ def sureness(probabilities: np.ndarray) -> np.ndarray:
 
 class CascadeEngine:
     def __init__(self, checkpoint: Checkpoint, device: str) -> None:
-        self.first, self.second = (TorchEngine(look, device) for look in checkpoint.looks)
+        self.first, self.second = (TorchEngine(stage, device) for stage in checkpoint.stages)
         self.threshold = checkpoint.threshold or 0.0
         self.classes, self.preprocessing = checkpoint.classes, checkpoint.preprocessing
         self.temperature, self.place = checkpoint.temperature, self.first.place
@@ -26,13 +26,13 @@ class CascadeEngine:
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         probabilities = _in_even_batches(self.first, pixels)
-        if (is_unsure := sureness(probabilities) < self.threshold).any():
+        if (is_unsure := margin(probabilities) < self.threshold).any():
             probabilities[is_unsure] = _in_even_batches(self.second, pixels[is_unsure])
         return probabilities
 
     def scorer_for(self, pixels: np.ndarray) -> Scorer:
-        """The look that answers for this one photo."""
-        is_unsure = sureness(self.first(pixels[None].copy()))[0] < self.threshold
+        """The stage that answers for this one photo."""
+        is_unsure = margin(self.first(pixels[None].copy()))[0] < self.threshold
         return (self.second if is_unsure else self.first).scorer
 
 
@@ -43,4 +43,4 @@ def _in_even_batches(engine: TorchEngine, pixels: np.ndarray) -> np.ndarray:
 
 
 def open_engine(checkpoint: Checkpoint, device: str) -> TorchEngine | CascadeEngine:
-    return (CascadeEngine if checkpoint.second_look else TorchEngine)(checkpoint, device)
+    return (CascadeEngine if checkpoint.second_stage else TorchEngine)(checkpoint, device)

@@ -74,17 +74,20 @@ class Architecture:
         return max(1, round(0.8 * self.num_patches / self.depth))
 
     @property
-    def thins_tokens(self) -> bool:
+    def merges_or_prunes(self) -> bool:
         return self.merge_tokens > 0 or self.prune_keep < 1
 
     @property
     def drops_patches(self) -> bool:
-        return self.router is not None or self.thins_tokens
+        return self.router is not None or self.merges_or_prunes
 
     @property
     def token_counts(self) -> list[int]:
         """How many tokens enter each block, the CLS token included."""
-        counts = [1 + self.kept_patches]
+        return self.token_counts_from(1 + self.kept_patches)
+
+    def token_counts_from(self, first_count: int) -> list[int]:
+        counts = [first_count]
         pruning_blocks = [self.depth * quarter // 4 for quarter in (1, 2, 3)]
         for block in range(self.depth - 1):
             patches = counts[-1] - 1
@@ -101,8 +104,8 @@ def choose_architecture(settings: ModelSettings, pretrained: Architecture | None
     changes = {name: value for name in size if (value := getattr(settings, name)) is not None}
     fewer_patches = {name: getattr(settings, name) for name in ALL_PATCHES}
     if pretrained is None:
-        shape: dict[str, Any] = size | changes | fewer_patches
-        return Architecture(settings.image_size or settings.grid_size * shape["patch_size"], **shape)
+        values: dict[str, Any] = size | changes | fewer_patches
+        return Architecture(settings.image_size or settings.grid_size * values["patch_size"], **values)
     for name, value in changes.items():
         if value != (fixed := getattr(pretrained, name)):
             raise UserError(f"{name} is {value}, but {settings.pretrained} has {fixed}. Set {name} to None.")

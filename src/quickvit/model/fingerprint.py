@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from quickvit.model.architecture import Architecture
-from quickvit.model.vit import VisionTransformer
+from quickvit.model.factory import create_model
 
 TOY = Architecture(image_size=8, patch_size=4, embed_dim=32, depth=2, num_heads=2, keep_ratio=0.5)
 CLASSES = 32
@@ -23,13 +23,13 @@ def _made_up(name: str, like: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def fingerprint(shape: Architecture) -> list[float] | None:
-    """From a toy with the same kinds of layer as `shape`. None if the code has been changed to fit only some sizes."""
-    toy = replace(TOY, stem=shape.stem, layer_scale=shape.layer_scale, router=shape.router)
+def fingerprint(architecture: Architecture) -> list[float] | None:
+    """From a toy with the same kinds of layer. None if the code has been changed to fit only some sizes."""
+    toy = replace(TOY, stem=architecture.stem, layer_scale=architecture.layer_scale, router=architecture.router)
     try:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(0)
-            model = VisionTransformer(toy, CLASSES).double().eval()  # float64 ignores a caller's precision settings
+            model = create_model(toy, CLASSES).double().eval()  # float64 ignores a caller's precision settings
             for name, parameter in model.named_parameters():
                 parameter.copy_(_made_up(name, torch.atleast_1d(parameter)).view_as(parameter))
             return model(10 * _made_up("image", torch.empty(1, 3, 8, 8)))[0].tolist()
@@ -37,8 +37,8 @@ def fingerprint(shape: Architecture) -> list[float] | None:
         return None
 
 
-def is_same_code(stored: list[float] | None, shape: Architecture) -> bool:
-    now = fingerprint(shape)
+def is_same_code(stored: list[float] | None, architecture: Architecture) -> bool:
+    now = fingerprint(architecture)
     if stored is None or now is None:
         return stored == now
     return len(stored) == len(now) and all(abs(a - b) <= TOLERANCE for a, b in zip(stored, now, strict=True))

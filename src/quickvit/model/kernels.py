@@ -13,12 +13,12 @@ def plain_attention_is_faster(keys: Tensor) -> bool:
     return is_cpu_bf16 and keys.requires_grad and keys.shape[2] in PLAIN_ATTENTION_TOKENS
 
 
-def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
+def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
     if queries.device.type == "cpu" and queries.requires_grad and torch.is_autocast_enabled("cpu"):
         with torch.autocast("cpu", enabled=False):  # in bf16, the backward pass is up to ten times slower
-            bias = None if bias is None else bias.float()
-            return fused_attention(queries.float(), keys.float(), values.float(), bias, dropout)
-    return F.scaled_dot_product_attention(queries, keys, values, bias, dropout_p=dropout)
+            mask = None if mask is None else mask.float()
+            return fused_attention(queries.float(), keys.float(), values.float(), mask, dropout)
+    return F.scaled_dot_product_attention(queries, keys, values, mask, dropout_p=dropout)
 
 
 class OneDnnLinear(nn.Module):

@@ -1,7 +1,6 @@
 """The parts of a Vision Transformer.
 
 Shapes: B photos, N tokens each, D numbers a token, H attention heads. The parameters have timm's names.
-A `thinner` merges or prunes tokens to save time. It is None by default, so read past it at first.
 """
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 
 from quickvit.model.architecture import Architecture
 from quickvit.model.kernels import fused_attention, plain_attention_is_faster
-from quickvit.tokens.thinner import Thinner
 
 
 class PatchEmbed(nn.Module):
@@ -42,22 +40,21 @@ class Attention(nn.Module):
         return tuple(part.transpose(1, 2) for part in qkv.unbind(2))
 
     @staticmethod
-    def weights(queries: Tensor, keys: Tensor, bias: Tensor | None = None) -> Tensor:
-        """How much each query looks at each key: [B, H, N, N], with rows that sum to 1."""
+    def weights(queries: Tensor, keys: Tensor, mask: Tensor | None = None) -> Tensor:
+        """How much each query attends to each key: [B, H, N, N], with rows that sum to 1."""
         scores = (queries / keys.shape[-1] ** 0.5) @ keys.mT
-        return (scores if bias is None else scores + bias).softmax(dim=-1)
+        return (scores if mask is None else scores + mask).softmax(dim=-1)
 
-    def forward(self, tokens: Tensor, cls_only: bool = False, thinner: Thinner | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, cls_only: bool = False, mask: Tensor | None = None) -> tuple[Tensor, ...]:
+        """Returns what each token collected, and the queries and keys, from which attention maps are drawn."""
         queries, keys, values = self.split(tokens)
-        bias = thinner.watch(queries, keys) if thinner else None
-        if cls_only:
-            queries = queries[:, :, :1]
+        asking = queries[:, :, :1] if cls_only else queries
         dropout = self.dropout * self.training
         if plain_attention_is_faster(keys):
-            mixed = F.dropout(self.weights(queries, keys, bias), dropout) @ values  # [B, H, N, D / H]
+            mixed = F.dropout(self.weights(asking, keys, mask), dropout) @ values  # [B, H, N, D / H]
         else:  # the same sum in one kernel, which never stores the N x N table
-            mixed = fused_attention(queries, keys, values, bias, dropout)
-        return self.proj(mixed.transpose(1, 2).flatten(2))  # the heads side by side: [B, N, D]
+            mixed = fused_attention(asking, keys, values, mask, dropout)
+        return self.proj(mixed.transpose(1, 2).flatten(2)), queries, keys  # the heads side by side: [B, N, D]
 
 
 class Mlp(nn.Module):
@@ -86,27 +83,33 @@ class BranchScale(nn.Module):
         if self.gamma is not None:
             branch = branch * self.gamma
         if self.training and self.drop_path:
-            branch = branch * F.dropout(torch.ones_like(branch[:, :1, :1]), self.drop_path)  # one draw a photo
+            branch = branch * F.dropout(torch.ones_like(branch[:, :1, :1]), self.drop_path)  # one choice a photo
         return branch
 
 
 class EncoderBlock(nn.Module):
     """Attention, then an MLP. Each reads a normalised copy of the tokens, and adds its result to them."""
 
-    def __init__(self, shape: Architecture, dropout: float, drop_path: float) -> None:
+    def __init__(self, architecture: Architecture, dropout: float, drop_path: float) -> None:
         super().__init__()
-        dim = shape.embed_dim
-        self.norm1 = nn.LayerNorm(dim, eps=shape.norm_eps)
-        self.attn = Attention(dim, shape.num_heads, dropout)
-        self.ls1 = BranchScale(dim, shape.layer_scale, drop_path)
-        self.norm2 = nn.LayerNorm(dim, eps=shape.norm_eps)
-        self.mlp = Mlp(dim, round(dim * shape.mlp_ratio), dropout)
-        self.ls2 = BranchScale(dim, shape.layer_scale, drop_path)
+        dim = architecture.embed_dim
+        self.norm1 = nn.LayerNorm(dim, eps=architecture.norm_eps)
+        self.attn = Attention(dim, architecture.num_heads, dropout)
+        self.ls1 = BranchScale(dim, architecture.layer_scale, drop_path)
+        self.norm2 = nn.LayerNorm(dim, eps=architecture.norm_eps)
+        self.mlp = Mlp(dim, round(dim * architecture.mlp_ratio), dropout)
+        self.ls2 = BranchScale(dim, architecture.layer_scale, drop_path)
 
-    def forward(self, tokens: Tensor, cls_only: bool = False, thinner: Thinner | None = None) -> Tensor:
-        """[B, N, D] -> [B, N, D]. With `cls_only`, work out just the first token: [B, 1, D]."""
-        attended = self.attn(self.norm1(tokens), cls_only, thinner)
-        tokens = (tokens[:, :1] if cls_only else tokens) + self.ls1(attended)
-        if thinner:
-            tokens = thinner.thin(tokens)
+    def attend(self, tokens: Tensor, cls_only: bool = False, mask: Tensor | None = None) -> tuple[Tensor, ...]:
+        """The first half: tokens read from each other. A `mask` is added to the attention scores."""
+        collected, queries, keys = self.attn(self.norm1(tokens), cls_only, mask)
+        return (tokens[:, :1] if cls_only else tokens) + self.ls1(collected), queries, keys
+
+    def feed_forward(self, tokens: Tensor) -> Tensor:
+        """The second half: each token is worked on alone."""
         return tokens + self.ls2(self.mlp(self.norm2(tokens)))
+
+    def forward(self, tokens: Tensor, cls_only: bool = False) -> Tensor:
+        """[B, N, D] -> [B, N, D]. With `cls_only`, work out just the first token: [B, 1, D]."""
+        tokens, _, _ = self.attend(tokens, cls_only)
+        return self.feed_forward(tokens)

@@ -1,1 +1,1 @@
-"""Fitting a model to photos."""
+"""Fitting a model to photos. Read loop.py first."""

@@ -2,55 +2,94 @@
 another number of processes, sees the same photos in the same way."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from quickvit.data.augment import draw_augmentations
+from quickvit.data.augment import augment, draw_augmentations
 from quickvit.data.dataset import PhotoFolder
 from quickvit.data.loader import Loader, in_batches
+from quickvit.data.normalise import Normalise
+from quickvit.data.preprocess import Preprocessing
 from quickvit.settings import Settings
+from quickvit.training.schedule import Schedule
 
 
-class Batch(NamedTuple):
-    """This process's part of one update, on the device."""
+@dataclass(frozen=True)
+class Batch:
+    """This process's photos for one update, on the device. A subclass adds what the loss compares them with."""
 
+    image_size: int  # of the crops to cut from the frames
     frames: Tensor  # uint8 [B, F, F, 3]
-    draws: Tensor  # [B, 8]
+    augmentations: Tensor  # [B, 8]: each photo's crop, flip and colour factors
+    loss_weights: Tensor  # [B]: each photo's share of the update's mean loss; 0 for padding
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        changed: dict[str, Any] = {name: function(tensor) for name, tensor in self.tensors.items()}
+        return replace(self, **changed)
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return self.map(lambda tensor: tensor[rows])
+
+    def padded(self, size: int) -> Self:
+        """Filled up with repeats of its photos, which count for nothing."""
+        if len(self) == size:
+            return self
+        rows = torch.arange(size, device=self.frames.device)
+        repeated = self[rows % len(self)]
+        return replace(repeated, loss_weights=repeated.loss_weights * (rows < len(self)))
+
+
+@dataclass(frozen=True)
+class LabelledBatch(Batch):
     labels: Tensor  # [B]
-    weights: Tensor  # [B]; 0 for padding
+
+
+class Augment(nn.Module):
+    """From a batch's cached bytes to the model's input."""
+
+    def __init__(self, preprocessing: Preprocessing, jitter: bool) -> None:
+        super().__init__()
+        self.normalise, self.jitter = Normalise(preprocessing), jitter
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.normalise(augment(batch.frames, batch.augmentations, batch.image_size, self.jitter))
 
 
 def epoch_order(train: PhotoFolder, rebalance: bool, rng: np.random.Generator) -> np.ndarray:
     return rng.choice(len(train), len(train), p=train.balanced_chances) if rebalance else rng.permutation(len(train))
 
 
-def update_size(settings: Settings, processes: int) -> int:
-    return settings.training.batch_size * settings.training.accumulation_steps * processes
-
-
 def epoch_batches(
-    train: PhotoFolder, loader: Loader, settings: Settings, epoch: int, skip: int, same_shape: bool
-) -> Iterator[tuple[Batch, int]]:
-    """Each update after the first `skip` photos, with its true size over all processes.
-
-    A short last update is padded with photos of weight 0: to a share for each process, or with `same_shape` to full
-    size, which spares a compiled model a second graph.
-    """
-    runtime, team = loader.runtime, loader.runtime.team
+    train: PhotoFolder, loader: Loader, settings: Settings, schedule: Schedule, epoch: int, skip: int
+) -> Iterator[tuple[LabelledBatch, int]]:
+    """Each update's batch after the first `skip` photos, with its true size over all processes."""
+    runtime, processes = loader.runtime, loader.runtime.processes
     rng = np.random.default_rng([settings.training.seed, epoch])
     order = epoch_order(train, settings.data.rebalance, rng)
-    draws = draw_augmentations(train.photos.facts["size"][order], settings.view, rng)
-    size = update_size(settings, team.size)
-    multiple = size if same_shape else team.size
-    updates = in_batches(np.arange(skip, len(order)), size)  # places in the order
-    slots = [np.arange(team.rank, math.ceil(len(update) / multiple) * multiple, team.size) for update in updates]
+    augmentations = draw_augmentations(train.photos.facts["size"][order], settings.view, rng)
+    updates = in_batches(np.arange(skip, len(order)), schedule.update_size)  # places in the order
+    # The processes take turns at the slots. Slots past the end of a short last update are padding.
+    slots = [
+        np.arange(processes.rank, math.ceil(len(u) / processes.size) * processes.size, processes.size) for u in updates
+    ]
     places = [update[mine % len(update)] for update, mine in zip(updates, slots, strict=True)]
     all_frames = loader.batches([order[mine] for mine in places])
     for update, my_slots, mine, frames in zip(updates, slots, places, all_frames, strict=True):
-        weights = ((my_slots < len(update)) / len(update)).astype(np.float32)
-        rest = (runtime.send(torch.from_numpy(part)) for part in (draws[mine], train.labels[order[mine]], weights))
-        yield Batch(frames, *rest), len(update)
+        # DDP takes the mean over the processes, so each weighs its photos that many times as much.
+        weights = ((my_slots < len(update)) * processes.size / len(update)).astype(np.float32)
+        rest = (
+            runtime.send(torch.from_numpy(part)) for part in (augmentations[mine], weights, train.labels[order[mine]])
+        )
+        yield LabelledBatch(schedule.image_size(schedule.updates_done(epoch, update[0])), frames, *rest), len(update)

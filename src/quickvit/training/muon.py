@@ -5,6 +5,8 @@ PyTorch has a Muon too, but it takes no convolutions, cannot skip an update with
 """
 
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -31,6 +33,11 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 class MuonBesideAdamW(torch.optim.AdamW):
     """Groups with `muon` set get Muon, and the others AdamW."""
 
+    def __init__(self, groups: list[dict[str, Any]], autocast: Callable[[], Any] = nullcontext, **options: Any) -> None:
+        """Muon's matrix products run under `autocast`."""
+        super().__init__(groups, **options)
+        self.autocast = autocast
+
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         groups = self.param_groups
@@ -40,14 +47,15 @@ class MuonBesideAdamW(torch.optim.AdamW):
                 for weight in group["params"]:
                     by_shape[weight.shape].append(weight)
                 for weights in by_shape.values():  # every block has the same shapes, so they share one batch
-                    self._update(weights, group["lr"], group["weight_decay"])
+                    with self.autocast():
+                        self._update(weights, group["lr"], group["weight_decay"])
         self.param_groups = [group for group in groups if not group.get("muon")]
         try:
             super().step()
         finally:
             self.param_groups = groups
 
-    def _update(self, weights: list[Tensor], lr: float, weight_decay: float) -> None:
+    def _update(self, weights: list[Tensor], lr: float | Tensor, weight_decay: float) -> None:
         gradients = torch.stack([weight.grad.flatten(1) for weight in weights])  # type: ignore[union-attr]
         state = self.state[weights[0]]
         if not state:

@@ -3,33 +3,38 @@
 from collections import defaultdict
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from quickvit.model.vit import VisionTransformer
-from quickvit.settings import TrainingSettings
+from quickvit.runtime import Runtime
 from quickvit.training.muon import MuonBesideAdamW
 
 RELATIVE_STEP = 0.05
 
 
-def make_optimizer(model: VisionTransformer, settings: TrainingSettings) -> torch.optim.Optimizer:
-    if frozen_blocks := settings.frozen_blocks(len(model.blocks)):
-        for part in (model.patch_embed, model.cls_token, model.pos_embed, model.blocks[:frozen_blocks]):
+def freeze(model: VisionTransformer, blocks: int) -> None:
+    """Leaves the embeddings and this many of the first blocks out of training."""
+    if blocks:
+        for part in (model.patch_embed, model.cls_token, model.pos_embed, model.blocks[:blocks]):
             part.requires_grad_(False)
+
+
+def make_optimizer(model: VisionTransformer, kind: str, weight_decay: float, runtime: Runtime) -> torch.optim.Optimizer:
+    """`kind` is adamw or muon. A router is left out, since it has its own lr: see add_to_optimizer."""
     matrices = _matrices(model)
     # Muon suits matrices between hidden layers, so not the one that reads pixels or the one that writes classes.
     hidden = {weight for weight in matrices - {model.head.weight} if weight.dim() == 2 or weight.shape[1] > 3}
-    groups = defaultdict(list)
+    by_kind = defaultdict(list)
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad and not name.startswith("router."):  # the trainer adds a router, at its own lr
-            groups[parameter in matrices, settings.optimizer == "muon" and parameter in hidden].append(parameter)
-    return (MuonBesideAdamW if settings.optimizer == "muon" else torch.optim.AdamW)(
-        [
-            {"params": params, "lr_scale": 1.0, "weight_decay": settings.weight_decay * is_matrix, "muon": muon}
-            for (is_matrix, muon), params in groups.items()
-        ],
-        fused=True,
-    )
+        if parameter.requires_grad and not name.startswith("router."):
+            by_kind[parameter in matrices, kind == "muon" and parameter in hidden].append(parameter)
+    groups = [
+        {"params": params, "lr_scale": 1.0, "weight_decay": weight_decay * is_matrix, "muon": muon}
+        for (is_matrix, muon), params in by_kind.items()
+    ]
+    if kind == "muon":
+        return MuonBesideAdamW(groups, runtime.autocast, fused=True)
+    return torch.optim.AdamW(groups, fused=True)
 
 
 def add_to_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, lr_scale: float, weight_decay: float) -> None:
@@ -41,7 +46,7 @@ def add_to_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, lr_sca
             )
 
 
-def _matrices(model: nn.Module) -> set[torch.Tensor]:
+def _matrices(model: nn.Module) -> set[Tensor]:
     """Chosen by the kind of layer. Going by name or by shape would decay the CLS token and the positions too."""
     return {module.weight for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)}
 
@@ -52,9 +57,18 @@ def suitable_lr(model: VisionTransformer) -> float:
     DINOv2's weights are a quarter the size of AugReg's, and the lr that suits one destroys the other.
     """
     sizes = [layer.weight.square().mean().sqrt() for layer in model.blocks.modules() if isinstance(layer, nn.Linear)]
-    return RELATIVE_STEP * torch.stack(sizes).median().item() / model.shape.embed_dim**0.5
+    return RELATIVE_STEP * torch.stack(sizes).median().item() / model.architecture.embed_dim**0.5
 
 
-def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float | Tensor) -> None:
     for group in optimizer.param_groups:
         group["lr"] = lr * group["lr_scale"]
+
+
+def skip_step_unless_finite(optimizer: torch.optim.Optimizer, grad_norm: Tensor) -> None:
+    """One bad batch must not ruin the weights. A fused optimiser reads this flag on the device, so nothing waits."""
+    optimizer.found_inf = (~grad_norm.isfinite()).float()  # type: ignore[attr-defined]

@@ -10,7 +10,8 @@ from filelock import FileLock, Timeout
 from quickvit.checkpoint import Checkpoint
 from quickvit.files import write_text
 from quickvit.messages import UserError, notice, require
-from quickvit.runtime import Team
+from quickvit.processes import ProcessGroup
+from quickvit.training.state import EpochRecord
 
 # last.pth moves first, so that a crash in between cannot leave it to be resumed without its best.pth.
 RESULTS = ("last.pth", "best.pth", "metrics.jsonl", "results.json", "report.html", "tensorboard")
@@ -18,15 +19,15 @@ COMPANIONS = ("samples.png", "data.txt", "evaluation.html")  # move with a run, 
 
 
 class Outputs:
-    """Under torchrun, only the leader touches the folder: other machines may not see its disk."""
+    """Under torchrun, only the main process touches the folder: other machines may not see its disk."""
 
-    def __init__(self, folder: Path, team: Team) -> None:
-        self.folder, self.team = folder, team
+    def __init__(self, folder: Path, processes: ProcessGroup) -> None:
+        self.folder, self.processes = folder, processes
         self.lock = FileLock(folder / ".lock")
         self.tensorboard: Any = None
 
     def claim(self) -> None:
-        self.team.from_leader(self._lock)
+        self.processes.from_main(self._lock)
 
     def _lock(self) -> None:
         if not self.lock.is_locked:
@@ -48,16 +49,16 @@ class Outputs:
         return any((self.folder / name).exists() for name in RESULTS)
 
     def has(self, name: str) -> bool:
-        return self.team.from_leader((self.folder / name).exists)
+        return self.processes.from_main((self.folder / name).exists)
 
     def load(self, name: str) -> Checkpoint:
-        return self.team.from_leader(lambda: Checkpoint.load(self.folder / name))
+        return self.processes.from_main(lambda: Checkpoint.load(self.folder / name))
 
     def save(self, name: str, checkpoint: Checkpoint) -> None:
-        self.team.from_leader(lambda: checkpoint.save(self.folder / name))
+        self.processes.from_main(lambda: checkpoint.save(self.folder / name))
 
     def set_aside_earlier_run(self) -> None:
-        if not (self.team.is_leader and self.holds_a_run):
+        if not (self.processes.is_main and self.holds_a_run):
             return
         files = [path for name in (*RESULTS, *COMPANIONS) if (path := self.folder / name).exists()]
         stamp = f"{datetime.fromtimestamp(files[0].stat().st_mtime):%Y-%m-%d_%H-%M-%S}"
@@ -73,13 +74,13 @@ class Outputs:
             notice(f"{made} still holds an earlier model. Make it again after this run.")  # a program may be serving it
 
     def open_tensorboard(self, next_epoch: int) -> None:
-        if self.team.is_leader:
+        if self.processes.is_main:
             writers = require("torch.utils.tensorboard", "the tensorboard setting")
             self.tensorboard = writers.SummaryWriter(self.folder / "tensorboard", purge_step=next_epoch)
 
-    def write_history(self, history: list[dict[str, Any]]) -> None:
+    def write_history(self, history: list[EpochRecord]) -> None:
         """Rewritten whole from last.pth's record, so that no crash can drop or repeat an epoch."""
-        if not (self.team.is_leader and history):
+        if not (self.processes.is_main and history):
             return
         write_text(self.folder / "metrics.jsonl", "".join(json.dumps(epoch) + "\n" for epoch in history))
         if self.tensorboard:

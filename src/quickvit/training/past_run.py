@@ -12,6 +12,7 @@ from quickvit.data.facts import FACTS, describe
 from quickvit.data.image import UnreadableImage
 from quickvit.data.preprocess import View
 from quickvit.messages import UserError
+from quickvit.training.state import TrainingState
 
 RUN_FILES = ("best.pth", "last.pth")  # any other file beside them may be from another run
 SAMPLED_PHOTOS = 40
@@ -28,9 +29,10 @@ class PastRun:
     def beside(cls, weights: Path, classes: list[str]) -> "PastRun | None":
         with suppress(UserError):
             last = Checkpoint.load(weights.with_name("last.pth"))
-            if last.classes == classes and (run := last.training):
-                data_dir = run["data_dir"] if Path(run["data_dir"]).is_dir() else None
-                return cls(run["settings"], data_dir, last.preprocessing.view, run["trained_on"].numpy())
+            if last.classes == classes:
+                state = TrainingState.of(last)
+                data_dir = state.data_dir if Path(state.data_dir).is_dir() else None
+                return cls(state.settings, data_dir, last.preprocessing.view, state.trained_on.numpy())
         return None
 
     def trained_on(self, facts: np.ndarray) -> np.ndarray:

@@ -1,6 +1,9 @@
 """The learning rate and the image size as plain functions of the update's number, so there is no state to resume."""
 
 import math
+from dataclasses import dataclass
+
+from quickvit.settings import TrainingSettings
 
 START_LR = 1e-6
 GROWTH_POINTS = (0.3, 0.6)  # shares of the run at which the images grow
@@ -18,12 +21,44 @@ def learning_rate(
     return peak * cosine_fall(max(0, update - fall) / (total_updates - fall))
 
 
-def training_grid(share_done: float, grid_size: int, start_scale: float) -> int:
-    """Patches along each side. There are at most three sizes, since a compiled model needs a graph for each."""
-    stage = sum(share_done >= share for share in GROWTH_POINTS) / len(GROWTH_POINTS)
-    return max(1, round(grid_size * (start_scale + (1 - start_scale) * stage)))
-
-
 def cosine_fall(share_done: float) -> float:
     """From 1 to 0."""
     return (1 + math.cos(math.pi * share_done)) / 2
+
+
+def growing_sizes(grid_size: int, patch_size: int, start_scale: float) -> tuple[int, ...]:
+    """The image size before, between and after the growth points, in whole patches."""
+    stages = (stage / len(GROWTH_POINTS) for stage in range(len(GROWTH_POINTS) + 1))
+    return tuple(patch_size * max(1, round(grid_size * (start_scale + (1 - start_scale) * stage))) for stage in stages)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    settings: TrainingSettings
+    photos: int  # in an epoch
+    processes: int
+    peak_lr: float
+    image_sizes: tuple[int, ...]  # one for each stage of growth
+
+    @property
+    def update_size(self) -> int:
+        return self.settings.batch_size * self.settings.accumulation_steps * self.processes
+
+    @property
+    def updates_per_epoch(self) -> int:
+        return math.ceil(self.photos / self.update_size)
+
+    @property
+    def total_updates(self) -> int:
+        return self.settings.epochs * self.updates_per_epoch
+
+    def updates_done(self, epoch: int, photos_seen: int) -> int:
+        this_epoch = min(photos_seen // self.update_size, self.updates_per_epoch - 1)
+        return (epoch - 1) * self.updates_per_epoch + this_epoch
+
+    def lr(self, update: int) -> float:
+        fractions = self.settings.warmup_fraction, self.settings.hold_fraction
+        return learning_rate(update, self.total_updates, self.peak_lr, *fractions)
+
+    def image_size(self, update: int) -> int:
+        return self.image_sizes[sum(update / self.total_updates >= share for share in GROWTH_POINTS)]

@@ -1,0 +1,1 @@
+"""`tools.py download`: public data sets, and the demo's drawings."""

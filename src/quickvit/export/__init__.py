@@ -1,0 +1,1 @@
+"""`tools.py export`: one ONNX file, checked against PyTorch."""

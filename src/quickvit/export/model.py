@@ -1,0 +1,148 @@
+"""Writes a checkpoint as one ONNX file, but only after ONNX Runtime has agreed with PyTorch on it."""
+
+import copy
+import json
+import logging
+import random
+import warnings
+from collections import Counter
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from quickvit.checkpoint import Checkpoint
+from quickvit.data.findings import Findings
+from quickvit.data.folder import scan_training_folder
+from quickvit.data.image import UnreadableImage
+from quickvit.data.preprocess import View
+from quickvit.data.walk import walk
+from quickvit.export.quantise import quantise
+from quickvit.files import atomic_write
+from quickvit.inference.cascade import open_engine
+from quickvit.inference.onnx import FORMAT_VERSION, INPUT, METADATA_KEY, OUTPUT, OnnxEngine
+from quickvit.inference.pytorch import Scorer
+from quickvit.messages import UserError, notice, require
+
+OPSET = 20  # the first with Gelu
+PHOTOS = {"fp32": 16, "fp16": 16, "int8": 256}  # int8 sets its scales on half, and is checked on the others
+MIN_INT8_PHOTOS = 16
+BATCH_SIZES = (1, 3, 8)
+MAX_GAP = {"fp32": 1e-4, "fp16": 0.03}  # in any probability
+AGREEING_SHARE = 0.75
+MAX_SHIFT = 0.05  # of the probability, in the mean over the photos
+
+
+def sample_photos(data_dir: str, view: View, count: int) -> list[np.ndarray]:
+    """Up to `count` random photos from any folder: from its training split, if it has splits."""
+    try:
+        paths = [path for path, _ in scan_training_folder(data_dir, Findings()).splits["train"]]
+    except UserError:
+        paths = list(walk(data_dir, Counter()).all_photos())
+    random.Random(0).shuffle(paths)
+    photos: list[np.ndarray] = []
+    for path in islice(paths, 2 * count):
+        with suppress(UnreadableImage):
+            photos += [view.pixels(path)] if len(photos) < count else []
+    return photos
+
+
+def export_model(checkpoint: Checkpoint, kind: str, data_dir: str | None, out: Path) -> str:
+    """`kind` is fp32, fp16 or int8. Returns a sentence on how well the file agrees with PyTorch."""
+    packages = "onnx onnxruntime onnxscript"
+    for package in packages.split():
+        require(package, "export", install=packages)
+    view = checkpoint.preprocessing.view
+    photos = sample_photos(data_dir, view, PHOTOS[kind]) if data_dir else []
+    if kind == "int8" and len(photos) < MIN_INT8_PHOTOS:
+        raise UserError(f"--int8 needs at least {MIN_INT8_PHOTOS} photos like those it will see. Pass --data-dir.")
+    origin = f"photos from {data_dir}" if photos else "random images"
+    noise = np.random.default_rng(0).integers(0, 256, (max(BATCH_SIZES), view.side, view.side, 3), np.uint8)
+    pixels = torch.from_numpy(np.stack(photos) if photos else noise)
+
+    notice(f"Exporting in {kind}, and checking on {origin}.")
+    calibration, pixels = (pixels[::2], pixels[1::2].contiguous()) if kind == "int8" else (None, pixels)
+    stages = checkpoint.stages
+    models = [_to_onnx(stage, kind, calibration) for stage in stages]
+    if len(stages) > 1:
+        from quickvit.export.cascade import join_stages
+
+        # The second stage is also checked alone, since few of these photos may reach it in the whole.
+        _check(_serialise(models[1], stages[1]), stages[1], pixels.numpy(), kind)
+        models[0] = join_stages(models[0], models[1], checkpoint.threshold or 0.0)
+    contents = _serialise(models[0], checkpoint)
+    agreement = _check(contents, checkpoint, pixels.numpy(), kind)
+    with atomic_write(out) as file:
+        file.write(contents)
+    return f"{agreement} on {len(pixels)} {origin}"
+
+
+def _to_onnx(checkpoint: Checkpoint, kind: str, calibration: torch.Tensor | None) -> Any:
+    scorer = copy.deepcopy(Scorer(checkpoint))  # quantising changes its weights
+    if calibration is not None:
+        quantise(scorer, calibration)
+    if kind == "fp16":
+        scorer.model.half()
+    size = checkpoint.preprocessing.view.side
+    example = torch.zeros(2, size, size, 3, dtype=torch.uint8)  # an example of 1 would fix the batch size
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            scorer,
+            (example,),
+            input_names=[INPUT],
+            output_names=[OUTPUT],
+            dynamic_shapes=[{0: "batch"}],
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program
+    model = program.model_proto
+    graph = model.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        del part.metadata_props[:]  # stack traces, with this machine's paths in them
+    return model
+
+
+def _serialise(model: Any, checkpoint: Checkpoint) -> bytes:
+    metadata = {
+        "format_version": FORMAT_VERSION,
+        "classes": checkpoint.classes,
+        "preprocessing": asdict(checkpoint.preprocessing),
+        "temperature": checkpoint.temperature,
+    }
+    model.metadata_props.add(key=METADATA_KEY, value=json.dumps(metadata))
+    return model.SerializeToString()
+
+
+def _check(contents: bytes, checkpoint: Checkpoint, pixels: np.ndarray, kind: str) -> str:
+    engine, reference = OnnxEngine(contents), open_engine(checkpoint, "cpu")
+    expected = np.concatenate([reference(batch) for batch in np.split(pixels, range(8, len(pixels), 8))])
+    # Where a model chooses tokens or stages, rounding can tip a close choice, so a few photos may differ by more.
+    chooses = bool(checkpoint.second_stage) or checkpoint.architecture.drops_patches
+
+    def gap(ours: np.ndarray, theirs: np.ndarray) -> float:
+        return np.quantile(np.abs(ours - theirs).max(axis=1), AGREEING_SHARE if chooses else 1, method="lower")
+
+    singly = np.concatenate([engine(photo[None]) for photo in pixels])
+    for size in BATCH_SIZES[1:]:
+        chosen = np.arange(size) % len(pixels)
+        if not gap(engine.run_whole(pixels[chosen]), singly[chosen]) <= MAX_GAP.get(kind, 0.03):
+            raise UserError(f"the exported model answers differently in a batch of {size}, so it was not written.")
+    gaps = np.abs(singly - expected)
+    if kind != "int8" and not (found := gap(singly, expected)) <= MAX_GAP[kind]:
+        raise UserError(
+            f"the exported model's probabilities differ from PyTorch's by {found:.1e}, which is over "
+            f"{MAX_GAP[kind]:.0e}, so it was not written. Use the .pth, or another precision."
+        )
+    if not (shift := gaps.sum(axis=1).mean() / 2) <= MAX_SHIFT:
+        raise UserError(f"{kind} moves this model's probabilities by {shift:.1%}, so it was not written. Use the .pth.")
+    if kind != "int8":
+        return f"probabilities within {gaps.max():.1e} of PyTorch's"
+    same = (singly.argmax(axis=1) == expected.argmax(axis=1)).mean()
+    return f"the same label as PyTorch for {same:.1%}, and probabilities moved by {shift:.2%},"

@@ -1,0 +1,1 @@
+"""Pretrained weights: finding them, and reading other libraries' layouts."""

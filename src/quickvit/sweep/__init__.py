@@ -1,0 +1,1 @@
+"""`tools.py sweep`: trains cheaper variants of one recipe, and compares them."""

@@ -1,0 +1,140 @@
+"""Keeps what a run has achieved: best.pth, last.pth and a line for each epoch."""
+
+import os
+import time
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quickvit.analysis.calibration import fit_temperature
+from quickvit.analysis.metrics import Scores
+from quickvit.checkpoint import Checkpoint, load_weights
+from quickvit.messages import UserError, notice
+from quickvit.training.objective import Objective
+from quickvit.training.run import Run
+from quickvit.training.schedule import Schedule
+from quickvit.training.state import EpochRecord, Progress, TrainingState
+from quickvit.training.validation import Validator
+
+
+class Recorder:
+    def __init__(
+        self,
+        run: Run,
+        progress: Progress,
+        schedule: Schedule,
+        validator: Validator,
+        objective: Objective,
+        optimizer: torch.optim.Optimizer,
+        scaler: torch.amp.GradScaler,
+    ) -> None:
+        self.run, self.progress, self.schedule, self.validator = run, progress, schedule, validator
+        self.objective, self.optimizer, self.scaler = objective, optimizer, scaler
+        self.data = validator.data
+        self.trained_on = torch.from_numpy(self.data.train.photos.facts["checksum"].astype("int64"))
+        if run.state:
+            self.trained_on = torch.cat([self.trained_on, run.state.trained_on]).unique()
+        self.best_val_logits: Tensor | None = None
+        self.next_save = 0.0
+
+    def begin(self) -> None:
+        """Saves the starting point, so that even a run that is killed at once can be resumed."""
+        run, progress = self.run, self.progress
+        if self.schedule.total_updates:
+            place = self.validator.loaders["train"].place
+            notice(f"Training on {run.runtime}, {self.schedule.update_size} photos an update, {place}.")
+        else:
+            notice(f"Running on {run.runtime}.")
+        if run.settings.run.tensorboard:
+            run.outputs.open_tensorboard(progress.epoch if progress.history else 0)
+        if progress.best and not run.outputs.has("best.pth"):
+            notice("best.pth is gone, so the resumed weights take its place until an epoch beats them.")
+            progress.best = []
+            self.keep_if_best(progress.epoch - 1, self.validator.logits("val"))
+        self.save_last()
+
+    def end_epoch(self, epoch: int, train_loss: float, lr: float, speed: float, val_logits: Tensor) -> None:
+        val, val_loss = self.keep_if_best(epoch, val_logits)
+        progress = self.progress
+        progress.history.append(
+            EpochRecord(
+                epoch=epoch,
+                train_loss=train_loss,
+                val_loss=val_loss,
+                val_accuracy=val.accuracy,
+                val_balanced_accuracy=val.balanced_accuracy,
+                val_images=len(val.labels),
+                lr=lr,
+                images_per_second=speed,
+            )
+        )
+        progress.epoch, progress.seen, progress.loss_sum, progress.seconds = epoch + 1, 0, 0.0, 0.0
+        self.save_last()
+        is_best = progress.best_epoch == epoch
+        balanced = f" (balanced {val.balanced_accuracy:.1%})" if self.data.is_imbalanced else ""
+        notice(
+            f"epoch {epoch}/{self.schedule.settings.epochs}  train loss {train_loss:.3f}  val loss {val_loss:.3f}  "
+            f"val accuracy {val.accuracy:.1%}{balanced}  {speed:,.0f} photos/s{'  best' if is_best else ''}"
+        )
+
+    def keep_if_best(self, epoch: int, val_logits: Tensor) -> tuple[Scores, float]:
+        """Returns the val scores and the val loss."""
+        self.stop_unless(is_finite=bool(val_logits.isfinite().all()))
+        val, labels = self.validator.scores("val", val_logits), torch.from_numpy(self.data.val.labels)
+        val_loss = F.cross_entropy(val_logits, labels).item()
+        score = [val.balanced_accuracy if self.data.is_imbalanced else val.accuracy, -val_loss]
+        if self.run.runtime.processes.from_main(lambda: score > self.progress.best):
+            self.progress.best, self.progress.best_epoch, self.best_val_logits = score, epoch, val_logits
+            best = replace(self._checkpoint(), temperature=fit_temperature(val_logits, labels))
+            self.run.outputs.save("best.pth", best)
+        return val, val_loss
+
+    @property
+    def is_save_due(self) -> bool:
+        return time.monotonic() >= self.next_save
+
+    def save_last(self) -> None:
+        settings, decoder = self.run.settings, self.objective.decoder
+        state = TrainingState(
+            progress=self.progress,
+            optimizer=self.optimizer.state_dict()["state"],
+            decoder=decoder.state_dict() if decoder else None,
+            scaler=self.scaler.state_dict(),
+            settings=settings.flat(),
+            overrides=settings.overrides,
+            data=self.data.signature,
+            trained_on=self.trained_on,
+            data_dir=os.path.abspath(settings.data.data_dir),
+            processes=self.run.runtime.processes.size,
+        )
+        self.run.outputs.save("last.pth", replace(self._checkpoint(), training=state.as_dict()))
+        self.run.outputs.write_history(self.progress.history)
+        self.next_save = time.monotonic() + 60 * settings.run.save_minutes
+
+    def score_best(self) -> tuple[Checkpoint, dict[str, Scores]]:
+        """best.pth and its scores. This is the only time that test is looked at."""
+        validator = self.validator
+        if not self.progress.best:  # trained weights with no epochs to run, only put to other settings
+            self.keep_if_best(0, validator.logits("val"))
+        best = self.run.outputs.load("best.pth")
+        load_weights(validator.model, best.model)
+        logits = {"val": validator.logits("val") if self.best_val_logits is None else self.best_val_logits}
+        if "test" in self.data.splits:
+            logits["test"] = validator.logits("test")
+        return best, {name: validator.scores(name, values / best.temperature) for name, values in logits.items()}
+
+    def _checkpoint(self) -> Checkpoint:
+        model = self.objective.model
+        weights = {name: value.cpu() for name, value in model.state_dict().items()}
+        self.stop_unless(is_finite=all(value.isfinite().all() for value in weights.values()))
+        return Checkpoint(model.architecture, self.data.classes, self.validator.preprocessing, weights)
+
+    def stop_unless(self, is_finite: bool) -> None:
+        if not is_finite:
+            overflow = ", or fp16 overflows (try --precision fp32)" if self.run.runtime.precision == "fp16" else ""
+            raise UserError(
+                f"the loss is no longer finite in epoch {self.progress.epoch}. Most likely lr "
+                f"{self.schedule.peak_lr:g} is too high{overflow}. Lower it, and start again."
+            )

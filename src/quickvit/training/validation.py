@@ -1,0 +1,68 @@
+"""Runs a model over a whole split, with each photo counted once however many processes share the work."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quickvit.analysis.metrics import Scores
+from quickvit.data.augment import augment, centre_crops
+from quickvit.data.dataset import Datasets
+from quickvit.data.loader import Loader, in_batches
+from quickvit.data.normalise import Normalise, channels_first
+from quickvit.data.preprocess import Preprocessing
+from quickvit.messages import progress_bar
+from quickvit.model.vit import VisionTransformer
+from quickvit.runtime import photos_to_score
+from quickvit.training.run import Run
+
+
+def plain_views(loader: Loader, batches: list[np.ndarray]) -> Iterator[Tensor]:
+    """The validation view of any split's photos: float [B, 3, S, S] on the device, from 0 to 255."""
+    photos = loader.photos
+    for batch, pixels in zip(batches, loader.batches(batches), strict=True):
+        if photos.view.whole_frame:
+            crops = torch.from_numpy(centre_crops(photos.facts["size"][batch], photos.view.crop_fraction))
+            yield augment(pixels, loader.runtime.send(crops), photos.view.image_size, jitter=False)
+        else:
+            yield channels_first(pixels)
+
+
+@torch.no_grad()
+def run_over(function: Callable[[Tensor], Tensor], normalise: Normalise, loader: Loader, batch_size: int) -> Tensor:
+    """`function` of the validation view of every photo, in order, on the host."""
+    runtime, processes, photos = loader.runtime, loader.runtime.processes, loader.photos
+    shares = np.array_split(np.arange(len(photos)), processes.size)
+    batches = in_batches(shares[processes.rank], batch_size)
+    results = []
+    with progress_bar("scoring", len(shares[processes.rank])) as bar:
+        for images in map(normalise, plain_views(loader, batches)):
+            with runtime.autocast():
+                results.append(function(images).float())
+            bar.update(len(images))
+    mine = [torch.cat(results).cpu()] if results else []
+    return torch.cat([part for share in processes.gather(mine) for part in share])
+
+
+class Validator:
+    """Scores the model that is being trained. It holds each split's loader, so the photos go to the GPU only once."""
+
+    def __init__(self, run: Run, model: VisionTransformer, data: Datasets, preprocessing: Preprocessing) -> None:
+        self.model, self.data, self.preprocessing, self.runtime = model, data, preprocessing, run.runtime
+        self.normalise = Normalise(preprocessing).to(run.runtime.device)
+        self.loaders = {name: Loader(data.splits[name].photos, run.runtime) for name in ("train", "val")}
+        limit = photos_to_score(run.runtime.device, model.architecture.num_patches)
+        self.batch_size = min(run.settings.training.batch_size, limit)
+
+    def run(self, function: Callable[[Tensor], Tensor], split: str) -> Tensor:
+        self.model.eval()
+        loader = self.loaders.get(split) or Loader(self.data.splits[split].photos, self.runtime, gpu_share=0)
+        return run_over(function, self.normalise, loader, self.batch_size)
+
+    def logits(self, split: str) -> Tensor:
+        return self.run(self.model, split)
+
+    def scores(self, split: str, logits: Tensor) -> Scores:
+        folder = self.data.splits[split]
+        return Scores(folder.classes, folder.photos.paths, folder.labels, logits.softmax(dim=1).numpy())

@@ -1,0 +1,1 @@
+"""Adapting pretrained weights to new classes."""
