@@ -72,9 +72,8 @@ def main(argv: list[str] | None = None) -> None:
 
         # 9. Train. Execution runs that same update, only faster, and on several GPUs under torchrun.
         done = schedule.updates_done(progress.epoch, progress.seen)
-        Trainer(
-            Execution(updater, settings.run.compile, schedule, done), objective, schedule, validator, recorder
-        ).fit()
+        with Execution(updater, settings.run.compile, schedule, done) as update:
+            Trainer(update, objective, schedule, validator, recorder).fit()
 
         # 10. Score best.pth, and write report.html.
         report_results(recorder)

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
+from quickvit.devices import choose_device
 from quickvit.processes import ProcessGroup
-from quickvit.runtime import Runtime, choose_device, choose_precision
+from quickvit.runtime import Runtime, choose_precision
 
 DEVICE = choose_device("auto")
 RUNTIME = Runtime(DEVICE, choose_precision("auto", DEVICE), ProcessGroup())

@@ -17,7 +17,7 @@ from quickvit.data.dataset import load_datasets
 from quickvit.data.loader import Loader
 from quickvit.data.preprocess import View
 from quickvit.processes import ProcessGroup
-from quickvit.runtime import Runtime, photos_per_pass
+from quickvit.runtime import Runtime, micro_batch_size
 from quickvit.settings import load_settings
 from quickvit.training.batches import epoch_batches
 from quickvit.training.schedule import Schedule
@@ -36,7 +36,10 @@ def data_seconds_a_photo(flags: dict[str, object]) -> float:
     settings = load_settings(REPO / "config.py", flags=flags)
     runtime, size = Runtime.start("auto", "auto", ProcessGroup()), settings.model.image_size or 224
     train = load_datasets(settings.data, View(size, settings.view.crop_fraction), seed=0).train
-    loader, step = Loader(train.photos, runtime), photos_per_pass(runtime.device, (size // 16) ** 2)
+    loader, step = (
+        Loader(train.photos, runtime),
+        micro_batch_size(runtime.device, settings.training.batch_size, (size // 16) ** 2),
+    )
     schedule = Schedule(settings.training, len(train), 1, 1.0, (size,) * 3)
     for epoch in range(2):  # the first warms up
         started = time.perf_counter()

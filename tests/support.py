@@ -73,6 +73,14 @@ def losses(folder):
     return [row[name] for row in history_in(folder) for name in ("train_loss", "val_loss")]
 
 
+def assert_close_runs(folder, other, tolerance=0.01):
+    """The weights may differ by this share of their size. Adam makes steps of rounding errors in the keys' biases."""
+    ours, theirs = (weights_in(Path(each, "last.pth")) for each in (folder, other))
+    for name in (name for name in theirs if not (tolerance and name.endswith(("qkv.bias", "scorer.3.bias")))):
+        assert (ours[name] - theirs[name]).norm() <= tolerance * theirs[name].norm(), name
+    np.testing.assert_allclose(losses(folder), losses(other), rtol=tolerance / 10 + 1e-9)
+
+
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
 

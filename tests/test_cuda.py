@@ -1,15 +1,16 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
-from support import SPEEDRUN, history_in, losses, write_set
+from support import SPEEDRUN, TORCHRUN, assert_close_runs, history_in, write_set
+from torch.utils._triton import has_triton
 
 from quickvit import Classifier
 from quickvit.data.loader import Loader
+from quickvit.inference.pytorch import Captured
+from quickvit.memory import free_memory
 from quickvit.processes import ProcessGroup
 from quickvit.runtime import Runtime
-from quickvit.training.execution import Execution
+from quickvit.training.objective import Objective
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("no_report")]
 
@@ -21,30 +22,37 @@ def test_mixed_precision_learns_and_resumes(clone, data, precision):
     assert history_in("weights")[-1]["val_accuracy"] == 1
 
 
-@pytest.mark.parametrize("accumulation_steps", [1, 2])
-def test_cuda_graphs_train_like_eager(clone, accumulation_steps):
-    write_set("data", train=45, val=5)
-    torch.compiler.reset()
-    flags = {"device": "cuda", "precision": "fp32", "accumulation_steps": accumulation_steps, "lr": 1e-3}
-    clone.train(**flags)
-    assert "Compiling failed" not in clone.train(compile="on", output_dir="compiled", **flags).err
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
-    assert losses("compiled") == pytest.approx(losses("weights"), abs=5e-3)
+def test_a_capture_that_cuda_breaks_off_leaves_the_gpu_usable(clone, data, monkeypatch):
+    def forward(self, *args, real=Objective.forward):
+        torch.cuda.synchronize()
+        return real(self, *args)
+
+    clone.train(device="cuda", dropout=0.1, output_dir="graphed")
+    monkeypatch.setattr(Objective, "forward", forward)
+    assert "does not work as a CUDA graph" in clone.train(device="cuda", dropout=0.1).err
+    assert_close_runs("weights", "graphed")
 
 
-@pytest.mark.parametrize("precision", ["auto", "fp16"])
-@pytest.mark.parametrize("recipe", [{}, SPEEDRUN])
-def test_a_step_never_waits_for_the_gpu(clone, data, monkeypatch, precision, recipe):
-    def strict(execution, *args, call=Execution.__call__):
-        torch.cuda.set_sync_debug_mode("error" if execution.plain.optimizer.state else "default")
-        try:
-            return call(execution, *args)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+def test_a_batch_that_really_does_not_fit_is_split(clone):
+    write_set("data", train=128, val=128)
+    flags = {"device": "cuda", "image_size": 256, "patch_size": 8, "embed_dim": 128, "batch_size": 256, "lr": 1e-4}
+    free_memory()
+    room = torch.cuda.memory_reserved() + 5e8
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    try:
+        assert "accumulating twice as often" in clone.train(**flags).err
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert len(history_in("weights")) == 2
 
-    monkeypatch.setattr(Execution, "__call__", strict)
-    clone.train(device="cuda", precision=precision, accumulation_steps=2, **recipe)
-    assert Path("weights/best.pth").exists()
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_with_graphs_equal_one(clone):
+    write_set("data", train=21, val=4)
+    pair = clone.launch(TORCHRUN, "train", device="cuda", batch_size=2, accumulation_steps=2, output_dir="pair")
+    assert pair.status == 0 and "does not work" not in pair.err, pair.err
+    clone.train(device="cuda")
+    assert_close_runs("pair", "weights")
 
 
 def test_resident_and_pinned_batches_are_the_same(data, load):
@@ -62,13 +70,22 @@ def test_half_precision_and_the_captured_graph_agree_with_the_cpu(trained):
     assert gpu.engine.captured
 
 
+def test_a_wrong_graph_for_single_photos_is_not_used(trained, monkeypatch, capsys):
+    monkeypatch.setattr(Captured, "__call__", lambda self, photo: self.probabilities.cpu().numpy() * 0)
+    classifier, photos = Classifier.load(trained / "weights/best.pth", "cuda"), sorted(trained.glob("data/val/*/*"))
+    assert all(classifier.predict(photo).probability > 0.3 for photo in photos)
+    assert capsys.readouterr().err.count("does not work as a CUDA graph") == 1
+
+
+@pytest.mark.skipif(not has_triton(), reason="torch.compile needs Triton")
 @pytest.mark.parametrize(
-    "flags", [{"router": "ste", "mae_weight": 1}, {"merge_tokens": 4}, {"prune_keep": 0.5}, SPEEDRUN], ids=str
+    "flags",
+    [{"router": "ste", "mae_weight": 1, "dropout": 0.1, "drop_path": 0.1}, SPEEDRUN | {"start_scale": 1}],
+    ids=["mae", "speedrun"],
 )
-def test_each_kind_of_model_compiles_and_is_captured(clone, data, flags):
-    torch.compiler.reset()
-    assert "Compiling failed" not in clone.train(device="cuda", compile="on", epochs=6, depth=3, **flags).err
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+def test_a_compiled_graph_learns_and_its_model_is_captured(clone, data, flags):
+    outcome = clone.train(device="cuda", precision="auto", compile="on", epochs=8, accumulation_steps=2, **flags)
+    assert "ms as a compiled CUDA graph" in outcome.err, outcome.err
     classifier, photos = Classifier.load("weights/best.pth", "cuda"), sorted(data.glob("val/*/*"))
     assert [classifier.predict(photo).label for photo in photos] == [photo.parent.name for photo in photos]
     assert classifier.engine.captured

@@ -9,7 +9,11 @@ COUNT_SYNCS = """
 import atexit, os, pathlib
 from torch.nn.parallel import DistributedDataParallel as _DDP
 _syncs, _forward = [], _DDP.forward
-_DDP.forward = lambda self, *args: _syncs.append(self.require_backward_grad_sync) or _forward(self, *args)
+def _spy(self, *args):
+    assert not self.broadcast_buffers
+    _syncs.append(self.require_backward_grad_sync)
+    return _forward(self, *args)
+_DDP.forward = _spy
 atexit.register(lambda: pathlib.Path("syncs" + os.environ["RANK"]).write_text(str(list(map(int, _syncs)))))
 """
 

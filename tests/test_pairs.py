@@ -1,10 +1,9 @@
-"""Each token method beside accumulation, DDP and compiling. test_cheaper.py pairs them with resume, maps and export."""
+"""Each token method beside accumulation and DDP. test_cheaper.py pairs them with resume, maps and export."""
 
 from pathlib import Path
 
 import pytest
-import torch
-from support import SPEEDRUN, TORCHRUN, history_in, losses, write_set
+from support import SPEEDRUN, TORCHRUN, history_in, losses
 
 pytestmark = pytest.mark.usefixtures("no_report")
 REPEATABLE = {
@@ -40,11 +39,11 @@ def in_two_processes(clone, trained, tmp_path_factory):
     shared = {"data_dir": trained / "data", "depth": 3, "batch_size": 4, "accumulation_steps": 2}
     runs = dict(METHODS)
     # Wide enough for the compiler to split its graph where DDP's buckets end.
-    runs["compiled"] = {"merge_tokens": 4, "embed_dim": 128, "compile": "on", "precision": "bf16", "lr": 3e-4}
+    runs["compiled"] = {"embed_dim": 128, "compile": "on", "precision": "bf16", "lr": 3e-4}
     commands = [clone.argv("train", **shared, **flags, output_dir=folder / name)[1:] for name, flags in runs.items()]
     Path(folder, "each.py").write_text(EACH_IN_TURN.format(folder=str(clone.folder), runs=commands))
     outcome = clone.launch(TORCHRUN, folder / "each")
-    assert outcome.status == 0, outcome.err
+    assert outcome.status == 0 and "ms as compiled code" in outcome.err, outcome.err
     return folder
 
 
@@ -58,20 +57,3 @@ def test_two_accumulating_processes_equal_one_large_batch(clone, trained, in_two
 def test_two_accumulating_processes_learn(in_two_processes, name):
     first, last = history_in(in_two_processes / name)
     assert last["train_loss"] < first["train_loss"] and last["val_accuracy"] > 0.6
-
-
-@pytest.mark.parametrize("name", [name for name in METHODS if name != "speedrun"])
-def test_a_compiled_accumulating_run_is_one_graph_and_equals_the_eager_one(clone, monkeypatch, name):
-    write_set("data", train=16, val=4)  # whole batches, since padding would use up random numbers
-    graphs = []
-
-    def compile_plainly(model, dynamic, real=torch.compile, **options):
-        return real(model, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=dynamic)
-
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", compile_plainly)
-    flags = METHODS[name] | {"depth": 3, "accumulation_steps": 2, "precision": "bf16"}
-    clone.train(**flags)
-    clone.train(**flags, compile="on", output_dir="compiled")
-    assert len(graphs) == 1
-    assert losses("compiled") == pytest.approx(losses("weights"), abs=1e-4)

@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import random
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -130,3 +131,30 @@ def test_resume_replaces_a_missing_best(clone, data):
     Path("weights/best.pth").unlink()
     assert "best.pth is gone" in clone.train("--resume").err
     torch.testing.assert_close(weights_in("weights/best.pth"), weights_in("weights/last.pth"))
+
+
+def test_training_goes_on_while_the_disk_is_busy_and_the_newest_state_is_written(clone, data, monkeypatch):
+    clone.train(epochs=5, output_dir="unbroken")
+    has_trained, saves = threading.Event(), []
+
+    def slow_save(contents, file, save=torch.save):
+        saves.append(Path(file.name).name)
+        assert len(saves) == 1 or has_trained.wait(60)  # the first save is made before any training
+        save(contents, file)
+
+    monkeypatch.setattr(torch, "save", slow_save)
+    monkeypatch.setattr(Execution, "__exit__", lambda *_: has_trained.set())
+    clone.train(epochs=5)
+    assert len(saves) <= 5 and saves[-2:] == [".best.pth.partial", ".last.pth.partial"]
+    assert_same_run("weights", "unbroken")
+
+
+def test_a_best_that_could_not_be_written_keeps_last_from_naming_it(clone, data, monkeypatch):
+    def no_room_for_best(contents, file, save=torch.save):
+        if "best" in Path(file.name).name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(contents, file)
+
+    monkeypatch.setattr(torch, "save", no_room_for_best)
+    clone.run("train").fails_with("No space left", "best.pth")
+    assert Checkpoint.load(Path("weights/last.pth")).training["progress"]["best"] == []

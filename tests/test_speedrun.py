@@ -81,18 +81,6 @@ def test_training_images_grow_and_validation_stays_whole(clone, data, monkeypatc
     assert seen[True] == sizes and set(seen[False]) == {16}
 
 
-def test_a_compiled_run_has_one_graph_for_each_size(clone, data, monkeypatch):
-    graphs = []
-
-    def compile_plainly(model, dynamic, real=torch.compile, **options):
-        return real(model, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=dynamic)
-
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", compile_plainly)
-    clone.train(compile="on", depth=1, **SPEEDRUN)
-    assert len(graphs) == 3
-
-
 def test_the_preset_is_a_small_transformer_and_follows_the_size_settings(clone):
     def shape(**flags):
         return choose_architecture(clone.settings("speedrun", **flags).model, None)

@@ -131,37 +131,6 @@ def test_a_step_reads_nothing_back_from_the_device(clone, data, monkeypatch, rec
     assert not operations & {"_local_scalar_dense", "item", "nonzero", "is_nonzero"}
 
 
-def test_out_of_memory_halves_the_micro_batch_and_keeps_the_update(clone, data, updates, monkeypatch):
-    clone.train(batch_size=16)
-
-    def cramped(objective, frames, *rest, forward=Objective.forward):
-        if len(frames) > 5:
-            raise torch.OutOfMemoryError
-        return forward(objective, frames, *rest)
-
-    monkeypatch.setattr(Objective, "forward", cramped)
-    assert "now running 4 photos at a time" in clone.train(batch_size=16).err
-    torch.testing.assert_close(updates[:4], updates[4:], atol=1e-5, rtol=1e-3)
-
-
-@pytest.mark.parametrize("works", [True, False])
-def test_the_compiled_step_is_one_graph_and_falls_back(clone, data, updates, monkeypatch, works):
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        if not works:
-            raise RuntimeError("no C compiler")
-        return graph
-
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", lambda model, real=torch.compile, **_: real(model, backend=backend))
-    clone.train(accumulation_steps=2)
-    assert ("goes on without it" not in clone.train(accumulation_steps=2, compile="on").err) == works
-    assert len(graphs) == 1
-    torch.testing.assert_close(updates[:4], updates[4:], atol=1e-5, rtol=1e-3)
-
-
 @pytest.mark.usefixtures("no_report")
 def test_a_diverging_run_stops_and_saves_nothing_non_finite(clone, data):
     clone.run("train", lr=1e30, epochs=30, save_minutes=0).fails_with("no longer finite", "lr")
@@ -171,7 +140,14 @@ def test_a_diverging_run_stops_and_saves_nothing_non_finite(clone, data):
 
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_one_non_finite_batch_is_skipped(clone, data, monkeypatch, optimizer):
+@pytest.mark.parametrize("as_on_mps", [False, True])
+def test_one_non_finite_batch_is_skipped(clone, data, monkeypatch, optimizer, as_on_mps):
+    def ignore_the_flag(*args, found_inf, real=torch._fused_adamw_, **options):
+        real(*args, **options)
+
+    if as_on_mps:
+        monkeypatch.setattr(torch, "_fused_adamw_", ignore_the_flag)
+        monkeypatch.setattr("quickvit.training.optimizer.IGNORES_FOUND_INF", ["cpu"])
     poison = iter([1, math.nan])
     monkeypatch.setattr(Objective, "forward", lambda *args, real=Objective.forward: real(*args) * next(poison, 1))
     clone.train(epochs=6, optimizer=optimizer)

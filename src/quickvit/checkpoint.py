@@ -100,12 +100,7 @@ class Checkpoint:
         }
 
     def save(self, path: Path) -> None:
-        try:
-            with atomic_write(path) as file:
-                torch.save(self.contents(), file)
-        except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
-            cause = first_line(error.__context__ or error)
-            raise UserError(f"could not save {path}: {cause}. Any earlier copy is intact; free some space.") from error
+        write_tensors(path, self.contents())
 
     @classmethod
     def load(cls, path: Path, from_any_code: bool = False) -> "Checkpoint":
@@ -141,6 +136,15 @@ class Checkpoint:
 
 def is_checkpoint(contents: Any) -> bool:
     return isinstance(contents, dict) and contents.get("format") == "quickvit"
+
+
+def write_tensors(path: Path, contents: dict[str, Any]) -> None:
+    try:
+        with atomic_write(path) as file:
+            torch.save(contents, file)
+    except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
+        cause = first_line(error.__context__ or error)
+        raise UserError(f"could not save {path}: {cause}. Any earlier copy is intact; free some space.") from error
 
 
 def read_tensors(path: Path) -> Any:

@@ -11,6 +11,9 @@ from types import ModuleType
 from tqdm import tqdm
 
 IS_FIRST_PROCESS = os.environ.get("RANK", "0") == "0"  # under torchrun, only one process speaks
+OUT_OF_MEMORY = (
+    "the GPU is out of memory. Stop other programs on it (nvidia-smi lists them), or use a smaller model or image_size."
+)
 
 
 class UserError(Exception):
@@ -44,6 +47,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """By its words too: the compiler wraps PyTorch's own error, and MPS, cuBLAS and cuDNN do not use it."""
+    return bool(re.search("OutOfMemory|out of memory|_ALLOC(ATION)?_FAILED", repr(error)))
 
 
 def require(module: str, purpose: str, install: str | None = None) -> ModuleType:

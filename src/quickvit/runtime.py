@@ -1,33 +1,20 @@
 """The machine that a run has: its device and precision, and the other processes under torchrun."""
 
 import ctypes
-import os
 import platform
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from quickvit.devices import choose_device
 from quickvit.messages import UserError
 from quickvit.processes import ProcessGroup
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    if name == "cuda":
-        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-    device = torch.device(name)
-    if device.type == "cuda":
-        count = torch.cuda.device_count() if torch.cuda.is_available() else 0  # an old driver still counts its cards
-        if device.index >= count:
-            raise UserError(f"device is {name}, but PyTorch sees {count} GPUs. Check nvidia-smi, or use --device cpu.")
-        torch.cuda.set_device(device)
-    if device.type == "mps" and not torch.backends.mps.is_available():
-        raise UserError("device is mps, but PyTorch sees no Apple GPU. Use --device cpu.")
-    return device
+CPU_TOKENS = 3200  # in one pass; more only take memory
+# A GPU needs far more in each pass, or it finishes one kernel before Python has launched the next.
+CUDA_SCORING_TOKENS, MPS_SCORING_TOKENS, MAX_SCORING_PHOTOS = 65_536, 12_800, 1024
 
 
 def choose_precision(name: str, device: torch.device) -> str:
@@ -49,18 +36,15 @@ def reuse_freed_memory() -> None:
         libc.mallopt(trim_threshold, 2**31 - 1)
 
 
-def photos_per_pass(device: torch.device, tokens: int) -> int:
-    """How many photos to run at a time. Past a few thousand tokens, a CPU only loses memory."""
-    return max(1, (3200 if device.type == "cpu" else 25600) // tokens)
-
-
-def micro_batch_size(device: torch.device, batch_size: int, tokens: int) -> int:
-    return min(batch_size, photos_per_pass(device, tokens)) if device.type == "cpu" else batch_size
+def micro_batch_size(device: torch.device, batch_size: int, patches: int) -> int:
+    """How many photos training runs at a time."""
+    return min(batch_size, max(1, CPU_TOKENS // patches)) if device.type == "cpu" else batch_size
 
 
 def photos_to_score(device: torch.device, patches: int) -> int:
-    """How many photos inference runs at a time. It is fastest in smaller batches than training."""
-    return photos_per_pass(device, 2 * patches)
+    """How many photos validation and inference run at a time."""
+    tokens = {"cpu": CPU_TOKENS // 2, "cuda": CUDA_SCORING_TOKENS}.get(device.type, MPS_SCORING_TOKENS)
+    return max(1, min(tokens // patches, MAX_SCORING_PHOTOS))
 
 
 @dataclass(frozen=True)
@@ -90,7 +74,9 @@ class Runtime:
         return torch.autocast(self.device.type, DTYPES[self.precision])
 
     def make_scaler(self) -> torch.amp.GradScaler:
-        return torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
+        scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
+        scaler.scale(torch.zeros((), device=self.device))  # it makes its tensors at its first use
+        return scaler
 
     def send(self, tensor: Tensor) -> Tensor:
         """Copy to the device without waiting for it. PyTorch keeps the pinned copy until the GPU has read it."""

@@ -16,9 +16,9 @@ from quickvit.messages import UserError, progress_bar
 from quickvit.model.vit import VisionTransformer
 from quickvit.runtime import micro_batch_size
 from quickvit.training.batches import Augment, Batch
-from quickvit.training.execution import Execution
 from quickvit.training.loop import Updater
 from quickvit.training.optimizer import make_optimizer, suitable_lr
+from quickvit.training.retries import RetryingUpdate
 from quickvit.training.schedule import learning_rate
 
 BATCH_SIZE, MAX_GRAD_NORM, WARMUP_FRACTION = 16, 1.0, 0.1
@@ -63,16 +63,16 @@ def distil_stages(
     optimizer, scaler = make_optimizer(model, "adamw", 0.0, runtime), runtime.make_scaler()
     variance = targets[0].var(dim=0).mean().clamp(min=1e-8).item()
 
-    def execution_for(stage: Stage) -> Execution:
+    def update_for(stage: Stage) -> RetryingUpdate:
         """Its model shares the student's parameters, and stretches the positions to fit its smaller images."""
         shared = replace(student, model=model.state_dict(keep_vars=True))
         reducing = shared.changed(merge_tokens=stage.merge_tokens, prune_keep=stage.prune_keep).build_model()
         augment = Augment(stage.of(student).preprocessing, jitter=False).to(runtime.device)
         loss = DistillationLoss(reducing, student.temperature, variance)
         size = micro_batch_size(runtime.device, BATCH_SIZE, student.architecture.num_patches)
-        return Execution(Updater(augment, loss, optimizer, scaler, runtime, size, MAX_GRAD_NORM))
+        return RetryingUpdate(Updater(augment, loss, optimizer, scaler, runtime, size, MAX_GRAD_NORM))
 
-    updates = [execution_for(stage) for stage in stages]
+    updates = [update_for(stage) for stage in stages]
     peak_lr, rng = LR_SHARE * suitable_lr(model), np.random.default_rng(seed)
     order = np.concatenate([rng.permutation(len(photos)) for _ in range(math.ceil(epochs))])
     batches = in_batches(order[: round(epochs * len(photos))], BATCH_SIZE)

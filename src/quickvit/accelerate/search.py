@@ -21,6 +21,7 @@ from quickvit.data.dataset import PhotoFolder
 from quickvit.data.loader import Loader, in_batches
 from quickvit.data.normalise import Normalise
 from quickvit.inference.cascade import open_engine
+from quickvit.memory import BatchLimit
 from quickvit.messages import UserError, notice
 from quickvit.model.architecture import USUAL_PRUNE_KEEP
 from quickvit.model.cost import multiply_adds
@@ -153,5 +154,6 @@ class Accelerator:
         """Features and calibrated logits."""
         device, weights = self.runtime.device, checkpoint.model
         model, normalise = checkpoint.build_model().to(device), Normalise(checkpoint.preprocessing).to(device)
-        features = run_over(model.features, normalise, loader, photos_to_score(device, model.architecture.kept_patches))
+        limit = BatchLimit(photos_to_score(device, model.architecture.kept_patches))
+        features = run_over(model.features, normalise, loader, limit)
         return features, F.linear(features, weights["head.weight"], weights["head.bias"]) / checkpoint.temperature

@@ -9,7 +9,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from quickvit.messages import Stopped, UserError, first_line, notice, printable, suggestion
+from quickvit.messages import (
+    OUT_OF_MEMORY,
+    Stopped,
+    UserError,
+    first_line,
+    is_out_of_memory,
+    notice,
+    printable,
+    suggestion,
+)
 from quickvit.settings import NEED_NO_TRAINING, TYPES, Switch
 
 DEFAULT_WEIGHTS = "weights/best.pth"
@@ -68,6 +77,10 @@ def run_script(main: Callable[[], int | None]) -> NoReturn:
         status = _say("Interrupted.", 130)
     except UserError as error:
         status = _say(f"error: {error}", 1)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        status = _say(f"error: {OUT_OF_MEMORY}", 1)  # where fewer photos at a time would not help
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1

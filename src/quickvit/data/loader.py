@@ -22,7 +22,10 @@ class Loader:
         self.resident: Tensor | None = None
         shape = (len(photos), photos.view.side, photos.view.side, 3)
         if runtime.device.type == "cuda" and np.prod(shape) < gpu_share * torch.cuda.mem_get_info(runtime.device)[0]:
-            resident = torch.empty(shape, dtype=torch.uint8, device=runtime.device)
+            try:
+                resident = torch.empty(shape, dtype=torch.uint8, device=runtime.device)
+            except torch.OutOfMemoryError:  # another program has just taken it
+                return
             parts = in_batches(np.arange(len(photos)), 256)
             for part, pixels in zip(parts, photos.read(parts), strict=True):
                 resident[part[0] : part[-1] + 1] = torch.from_numpy(pixels)

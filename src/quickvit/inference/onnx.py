@@ -9,12 +9,14 @@ import numpy as np
 
 from quickvit.data.parallel import core_count, ordered_map
 from quickvit.data.preprocess import Preprocessing
-from quickvit.messages import UserError, require
+from quickvit.messages import UserError, notice, require
 
 FORMAT_VERSION = 1
 METADATA_KEY = "quickvit"
 INPUT, OUTPUT = "pixels", "probabilities"
 PHOTOS_A_RUN, RUNS_A_CORE = 2, 4
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+NO_CUDA = 'ONNX Runtime could not start CUDA. Check nvidia-smi, and run: pip install "onnxruntime-gpu[cuda,cudnn]"'
 
 
 class OnnxEngine:
@@ -24,18 +26,22 @@ class OnnxEngine:
             raise UserError(f"there is no model at {model}. Make one with: python tools.py export")
         self.runtime = require("onnxruntime", "an ONNX model")
         self.model = model.read_bytes() if isinstance(model, Path) else model
-        self.on_gpu = device != "cpu" and "CUDAExecutionProvider" in self.runtime.get_available_providers()
-        if device == "mps" or not (self.on_gpu or device in ("auto", "cpu")):
+        lists_cuda = CUDA in self.runtime.get_available_providers()
+        if device == "mps" or not (lists_cuda or device in ("auto", "cpu")):
             raise UserError(f"device is {device}, which this ONNX Runtime cannot use. Use cpu, or onnxruntime-gpu.")
-        self.providers = [("CUDAExecutionProvider", {"device_id": device.partition(":")[2] or "0"})] * self.on_gpu
-        self.providers.append(("CPUExecutionProvider", {}))
-        self.place = f"{'cuda' if self.on_gpu else 'cpu'}, in ONNX Runtime"
         self.cores = core_count()
+        session = self._open_on_gpu(device) if lists_cuda and device != "cpu" else None
+        self.on_gpu = session is not None
+        self.place = f"{'cuda' if self.on_gpu else 'cpu'}, in ONNX Runtime"
         self.batch_size = 64 if self.on_gpu else self.cores * RUNS_A_CORE * PHOTOS_A_RUN
         try:
-            self.session = self._open(threads=self.cores)
+            self.session = session or self._open(threads=self.cores)
         except Exception as error:  # its errors share no base class
             raise UserError(f"{name} is damaged, or is not an ONNX model. Export it again.") from error
+        if lists_cuda and device != "cpu" and not self.on_gpu:
+            if device != "auto":
+                raise UserError(f"device is {device}, but {NO_CUDA}")
+            notice(f"Using the CPU, because {NO_CUDA}")
         try:
             metadata = json.loads(self.session.get_modelmeta().custom_metadata_map[METADATA_KEY])
             if (version := metadata["format_version"]) > FORMAT_VERSION:
@@ -60,11 +66,20 @@ class OnnxEngine:
     def _one_thread_session(self) -> Any:
         return self._open(threads=1)
 
-    def _open(self, threads: int) -> Any:
+    def _open_on_gpu(self, device: str) -> Any:
+        """ONNX Runtime lists CUDA even where it cannot load it, and then runs on the CPU in silence."""
+        try:
+            self.runtime.preload_dlls()  # finds the CUDA libraries that pip installed
+            session = self._open(self.cores, (CUDA, {"device_id": device.partition(":")[2] or "0"}))
+        except Exception:  # if the file is at fault, opening it on the CPU will say so
+            return None
+        return session if CUDA in session.get_providers() else None
+
+    def _open(self, threads: int, *first_choices: tuple[str, dict[str, str]]) -> Any:
         options = self.runtime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 4  # we report failures ourselves
-        return self.runtime.InferenceSession(self.model, options, self.providers, enable_fallback=False)
+        return self.runtime.InferenceSession(self.model, options, [*first_choices, (CPU, {})], enable_fallback=False)
 
 
 def _run(session: Any, pixels: np.ndarray) -> np.ndarray:

@@ -1,20 +1,23 @@
 """Runs a checkpoint in PyTorch: fp32 on a CPU; on CUDA, half precision and a captured graph for single photos."""
 
 import threading
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from quickvit.checkpoint import Checkpoint
 from quickvit.data.normalise import Normalise, channels_first
-from quickvit.model.kernels import use_fastest_linear
-from quickvit.runtime import choose_device, photos_to_score
+from quickvit.devices import choose_device
+from quickvit.graphs import capture, on_capture_stream
+from quickvit.memory import BatchLimit
+from quickvit.messages import first_line, notice
+from quickvit.model.kernels import any_shape_attention, use_fastest_linear
+from quickvit.runtime import photos_to_score
 
 SINGLE_PHOTOS_BEFORE_CAPTURE = 3  # they warm the kernels up, and show that capturing will pay
-# Not cuDNN's, which takes a good part of a second to plan for each new shape. Cascades and merging have many.
-ANY_SHAPE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+MAX_GRAPH_GAP = 1e-3  # in any probability
 
 # Servers call from many threads. A graph has one input buffer, and a process can capture only one at a time.
 cuda_lock = threading.Lock()
@@ -35,47 +38,71 @@ class Scorer(nn.Module):
         return (self.model(images).float() / self.temperature).softmax(dim=1)
 
 
+class Captured(NamedTuple):
+    """The whole model as one launch, with the memory that it reads and writes."""
+
+    pixels: Tensor
+    graph: torch.cuda.CUDAGraph
+    probabilities: Tensor
+
+    def __call__(self, photo: Tensor) -> np.ndarray:
+        self.pixels.copy_(photo)
+        self.graph.replay()
+        return self.probabilities.cpu().numpy()
+
+
 class TorchEngine:
     def __init__(self, checkpoint: Checkpoint, device: str) -> None:
         self.classes, self.preprocessing = checkpoint.classes, checkpoint.preprocessing
         self.temperature = checkpoint.temperature
         self.device = choose_device(device)
         self.place = str(self.device)
-        self.batch_size = min(256, photos_to_score(self.device, checkpoint.architecture.kept_patches))
-        self.scorer = Scorer(checkpoint).to(self.device)
+        self.limit = BatchLimit(min(256, photos_to_score(self.device, checkpoint.architecture.kept_patches)))
+        self.batch_size = self.limit.size
+        self.scorer = Scorer(checkpoint)
         if self.device.type == "cuda":
             self.scorer.model.half()
         elif self.device.type == "cpu":
             use_fastest_linear(self.scorer.model)
+        BatchLimit(1).run(lambda _: self.scorer.to(self.device))  # a model that does not fit gets a plain message
         self.single_photos = 0
-        self.captured: tuple[torch.cuda.CUDAGraph, Tensor, Tensor] | None = None
+        self.captured: Captured | None = None
 
     @torch.inference_mode()
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         batch = torch.from_numpy(pixels)
         if self.device.type != "cuda":
-            return self.scorer(batch.to(self.device)).cpu().numpy()
-        with cuda_lock, torch.cuda.device(self.device), sdpa_kernel(ANY_SHAPE_KERNELS):
-            self.single_photos += len(batch) == 1
-            if len(batch) == 1 and self.single_photos > SINGLE_PHOTOS_BEFORE_CAPTURE:
-                return self._replay(batch).cpu().numpy()
-            return self.scorer(batch.to(self.device)).cpu().numpy()
+            return self._run(batch)
+        with cuda_lock, torch.cuda.device(self.device):
+            if len(batch) == 1 and self.captured:
+                return self.captured(batch)
+            with any_shape_attention():
+                probabilities = self._run(batch)
+                self.single_photos += len(batch) == 1
+                if len(batch) == 1 and self.single_photos == SINGLE_PHOTOS_BEFORE_CAPTURE:
+                    self.captured = self._capture(batch, probabilities)
+            return probabilities
 
     def scorer_for(self, pixels: np.ndarray) -> Scorer:
         return self.scorer
 
-    def _replay(self, batch: Tensor) -> Tensor:
-        """One launch for the whole model. For one photo, launching each kernel takes longer than running it."""
-        if self.captured is None:
-            graph, pixels = torch.cuda.CUDAGraph(), batch.to(self.device)
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                self.scorer(pixels)  # cuBLAS sets up its workspace for each stream, which a capture must not see
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                probabilities = self.scorer(pixels)
-            self.captured = graph, pixels, probabilities
-        graph, pixels, probabilities = self.captured
-        pixels.copy_(batch)
-        graph.replay()
-        return probabilities
+    def _run(self, batch: Tensor) -> np.ndarray:
+        def in_parts(size: int) -> np.ndarray:
+            return torch.cat([self.scorer(part.to(self.device)) for part in batch.split(size)]).cpu().numpy()
+
+        return self.limit.run(in_parts)
+
+    def _capture(self, photo: Tensor, expected: np.ndarray) -> Captured | None:
+        """For one photo, launching each kernel takes longer than running it. The graph must first prove itself."""
+        try:
+            pixels = torch.zeros_like(photo, device=self.device)
+            with on_capture_stream():
+                self.scorer(pixels)
+            captured = Captured(pixels, *capture(lambda: self.scorer(pixels)))
+            if np.abs(captured(photo) - expected).max() <= MAX_GRAPH_GAP:
+                return captured
+            reason = "its answers differ"
+        except RuntimeError as error:
+            reason = first_line(error)
+        notice(f"The model does not work as a CUDA graph here ({reason}), so single photos take a little longer.")
+        return None

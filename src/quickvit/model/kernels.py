@@ -1,8 +1,11 @@
-"""PyTorch's operations, steered round their slow cases on a CPU. They compute nothing new."""
+"""PyTorch's operations, steered round their slow cases. They compute nothing new."""
+
+from contextlib import AbstractContextManager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 PLAIN_ATTENTION_TOKENS = range(32, 600)  # fewer gain nothing, and for more the N x N table takes too much memory
 
@@ -19,6 +22,11 @@ def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor 
             mask = None if mask is None else mask.float()
             return fused_attention(queries.float(), keys.float(), values.float(), mask, dropout)
     return F.scaled_dot_product_attention(queries, keys, values, mask, dropout_p=dropout)
+
+
+def any_shape_attention() -> AbstractContextManager[object]:
+    """Leaves out cuDNN's attention, which takes a good part of a second to plan for each new shape."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 class OneDnnLinear(nn.Module):

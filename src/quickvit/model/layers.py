@@ -77,13 +77,15 @@ class BranchScale(nn.Module):
     def __init__(self, dim: int, layer_scale: bool, drop_path: float) -> None:
         super().__init__()
         self.gamma = nn.Parameter(torch.ones(dim)) if layer_scale else None
-        self.drop_path = drop_path
+        # A tensor, so that blocks which differ only in this chance can share their compiled code.
+        self.keep_chance = nn.Buffer(torch.tensor(1 - drop_path), persistent=False) if drop_path else None
 
     def forward(self, branch: Tensor) -> Tensor:
         if self.gamma is not None:
             branch = branch * self.gamma
-        if self.training and self.drop_path:
-            branch = branch * F.dropout(torch.ones_like(branch[:, :1, :1]), self.drop_path)  # one choice a photo
+        if self.training and self.keep_chance is not None:
+            is_kept = torch.rand(len(branch), 1, 1, device=branch.device) < self.keep_chance  # one choice a photo
+            branch = branch * (is_kept / self.keep_chance)
         return branch
 
 

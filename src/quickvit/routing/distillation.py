@@ -9,6 +9,7 @@ from quickvit.analysis.attention import attention_maps
 from quickvit.checkpoint import Checkpoint
 from quickvit.data.loader import Loader, in_batches
 from quickvit.data.normalise import Normalise
+from quickvit.memory import BatchLimit
 from quickvit.messages import notice, progress_bar
 from quickvit.model.tokens.router import LearnedRouter
 from quickvit.pretrained.sources import load_pretrained
@@ -33,13 +34,14 @@ def distil_router(teacher: Checkpoint, validator: Validator, settings: TrainingS
     router, architecture, train = model.router, model.architecture, loaders["train"]
     assert isinstance(router, LearnedRouter)
     model.eval()
-    targets = _teacher_attention(teacher, architecture.grid_size, loaders, pass_size)
+    limit = BatchLimit(pass_size)
+    targets = _teacher_attention(teacher, architecture.grid_size, loaders, limit)
 
     def fit() -> dict[str, Tensor]:
         optimizer = torch.optim.AdamW(router.parameters(), settings.router_lr, weight_decay=0.0)
         rng, count = np.random.default_rng(settings.seed), len(train.photos)
         orders = (rng.permutation(count) for _ in range(settings.router_epochs))
-        batches = [batch for order in orders for batch in in_batches(order, min(settings.batch_size, pass_size))]
+        batches = [batch for order in orders for batch in in_batches(order, limit.size)]
         with progress_bar("distilling the router", count * settings.router_epochs) as bar:
             for batch, images in zip(batches, plain_views(train, batches), strict=True):
                 with torch.no_grad():
@@ -51,7 +53,7 @@ def distil_router(teacher: Checkpoint, validator: Validator, settings: TrainingS
         return {name: value.cpu() for name, value in router.state_dict().items()}
 
     router.load_state_dict(train.runtime.processes.from_main(fit))
-    scores = run_over(lambda images: router.scores(model.embed(images)), normalise, loaders["val"], pass_size)
+    scores = run_over(lambda images: router.scores(model.embed(images)), normalise, loaders["val"], limit)
     share = overlap(scores, targets["val"], router.count)
     chance = router.count / architecture.num_patches
     notice(f"On val, the router keeps {share:.1%} of the teacher's top {router.count} patches. Chance is {chance:.0%}.")
@@ -64,7 +66,7 @@ def overlap(scores: Tensor, other_scores: Tensor, count: int) -> float:
 
 
 def _teacher_attention(
-    teacher: Checkpoint, grid_size: int, loaders: dict[str, Loader], pass_size: int
+    teacher: Checkpoint, grid_size: int, loaders: dict[str, Loader], limit: BatchLimit
 ) -> dict[str, Tensor]:
     """[photos, N] for each split, with rows that sum to 1. The teacher sees all the patches, on the student's grid."""
     device, view = loaders["val"].runtime.device, loaders["val"].photos.view
@@ -75,4 +77,4 @@ def _teacher_attention(
     def attention(images: Tensor) -> Tensor:
         return F.normalize(attention_maps(model, images).flatten(1), p=1, dim=1)
 
-    return {name: run_over(attention, normalise, loader, pass_size) for name, loader in loaders.items()}
+    return {name: run_over(attention, normalise, loader, limit) for name, loader in loaders.items()}

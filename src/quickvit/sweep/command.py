@@ -1,7 +1,6 @@
 """`tools.py sweep`: each variant is an ordinary run of train.py, in a folder of its own."""
 
 import argparse
-import gc
 import json
 import runpy
 import sys
@@ -12,18 +11,18 @@ from typing import Any
 from urllib.parse import quote
 
 import numpy as np
-import torch
 
 from quickvit.checkpoint import Checkpoint
 from quickvit.data.cache import digest
 from quickvit.data.dataset import load_datasets
 from quickvit.data.preprocess import View
+from quickvit.devices import choose_device
 from quickvit.files import write_text
+from quickvit.memory import free_memory
 from quickvit.messages import Stopped, UserError, notice
 from quickvit.model.architecture import Architecture, choose_architecture
 from quickvit.pretrained.sources import load_pretrained
 from quickvit.processes import ProcessGroup
-from quickvit.runtime import choose_device
 from quickvit.settings import TYPES, RunSettings, Settings, checked_layer, load_settings, read_config, settings_from
 from quickvit.sweep.table import measure_rows, native_size_warning, write_sweep
 from quickvit.sweep.variants import BASELINE, DEFAULT_VARIANTS, variant_changes
@@ -149,6 +148,4 @@ def _train(script: Path, settings: Settings) -> None:
             runpy.run_path(str(script))["main"](argv)
     except Stopped as stop:
         raise Stopped("Stopped and saved. To go on, run the same command again.") from stop
-    torch.compiler.reset()  # or the later variants would pass the limit on compiling, and find the GPU full
-    gc.collect()
-    torch.cuda.empty_cache()
+    free_memory()  # or the later variants would find the GPU full

@@ -1,112 +1,174 @@
-"""Wraps the update in all that makes it fast or survivable: DDP, compiling, and retries when memory runs out."""
+"""Runs the update of loop.py as fast as this machine can.
 
-import gc
-from collections.abc import Callable
-from dataclasses import replace
-from typing import TypeVar
+The first update at each image size is a plain one. Then each fast path is tried against the plain update, and the
+fastest that gives the same result takes over. A path that fails or differs costs a few seconds, and nothing else.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple, Self, TypeVar
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from quickvit.messages import UserError, first_line, notice
-from quickvit.processes import TIMEOUT
+from quickvit.graphs import on_capture_stream
+from quickvit.memory import free_memory
+from quickvit.messages import first_line, notice
 from quickvit.training.batches import Batch
-from quickvit.training.loop import Updater
-from quickvit.training.optimizer import parameters_of
-from quickvit.training.parallel import DataParallelObjective
+from quickvit.training.fast_paths import GraphedUpdate, compiled
+from quickvit.training.loop import Update, Updater
+from quickvit.training.parallel import DDP_WARM_UPS, ParallelUpdate, fit_to_memory, rehearse
+from quickvit.training.retries import RetryingUpdate
 from quickvit.training.schedule import Schedule
+from quickvit.training.trial import Trial
 
 T = TypeVar("T")
-BATCHES_TO_REPAY_COMPILING = 3000
+SECONDS_TO_REPAY_COMPILING = 45  # of training at one image size (docs/results.md)
+
+
+class FastPath(NamedTuple):
+    name: str
+    is_graphed: bool
+    is_compiled: bool
+    tolerance: float  # a graph runs the very same kernels, but the compiler's kernels round differently
+
+
+GRAPH = FastPath("a CUDA graph", is_graphed=True, is_compiled=False, tolerance=0.05)
+COMPILED_GRAPH = FastPath("a compiled CUDA graph", is_graphed=True, is_compiled=True, tolerance=0.2)
+COMPILED = FastPath("compiled code", is_graphed=False, is_compiled=True, tolerance=0.2)
+
+
+class Rejected(Exception):
+    """A fast path failed or gave another result, in this process or in another."""
 
 
 class Execution:
-    def __init__(self, updater: Updater, compile: str = "off", schedule: Schedule | None = None, done: int = 0) -> None:
-        self.plain, self.runtime = updater, updater.runtime
-        self.compiled, self.full_size, self.image_size = compile == "on", 0, 0
-        if schedule:
-            batches_left = (schedule.total_updates - done) * schedule.settings.accumulation_steps
-            is_long = batches_left >= BATCHES_TO_REPAY_COMPILING
-            self.compiled |= compile == "auto" and self.runtime.device.type == "cuda" and is_long
-            self.full_size, self.largest = schedule.update_size // schedule.processes, schedule.image_sizes[-1]
-        self.updater: Updater | None = None  # made at the first update
-        self.parallel: DataParallelObjective | None = None
+    def __init__(self, updater: Updater, compile_setting: str, schedule: Schedule, updates_done: int) -> None:
+        self.updater, self.compile_setting, self.processes = updater, compile_setting, updater.runtime.processes
+        self.on_cuda = updater.runtime.device.type == "cuda"
+        self.has_fast_paths = self.on_cuda or compile_setting == "on"
+        self.batch_size = schedule.update_size // self.processes.size
+        self.updates_left = schedule.updates_left_by_image_size(updates_done)
+        self.image_size: int | None = None
+        self.plain: RetryingUpdate | ParallelUpdate | None = None
+        self.fast: Update | None = None
+        self.has_chosen = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._drop_fast_path()  # NCCL cannot close while a graph holds its work
 
     def __call__(self, batch: Batch, lr: float) -> tuple[Tensor, Tensor]:
-        if self.compiled:
-            batch = batch.padded(self.full_size)
-        if self.updater is None:
-            self._prepare(batch)
-        elif batch.image_size != self.image_size:
-            self._free_memory()
-        self.image_size = batch.image_size
-        return self._with_retries(lambda: self._update(batch, lr), alone=self.runtime.processes.size == 1)
+        if self.has_fast_paths:
+            batch = batch.padded(self.batch_size)  # they are made for one shape
+        if batch.image_size != self.image_size:
+            with self._set_up_for_cuda():
+                self._start_image_size(batch)
+        with self._set_up_for_cuda(is_needed=not isinstance(self.fast, GraphedUpdate)):
+            assert self.plain
+            result = (self.fast or self.plain)(batch, lr)
+            self.updater = self.plain.updater  # its micro-batches may have shrunk
+            if self.has_fast_paths and not self.has_chosen:
+                # Without retries, or the memory that the trial itself takes would shrink the micro-batches.
+                self._choose(self.plain if self.processes.size > 1 else self.updater.update, batch)
+        return result
 
-    def _update(self, batch: Batch, lr: float) -> tuple[Tensor, Tensor]:
-        assert self.updater
-        if self.parallel:
-            self.parallel.photos_left = len(batch)
-        return replace(self.updater, micro_batch_size=self.plain.micro_batch_size).update(batch, lr)
+    def _start_image_size(self, batch: Batch) -> None:
+        self._drop_fast_path()
+        self.image_size, self.has_chosen, self.plain = batch.image_size, False, None
+        if self.processes.size == 1:
+            self.plain = RetryingUpdate(self.updater)
+        else:
+            self.plain = ParallelUpdate(fit_to_memory(self.updater, batch) if self.on_cuda else self.updater)
 
-    def _prepare(self, batch: Batch) -> None:
-        device, processes = self.runtime.device, self.runtime.processes
-        objective = self.plain.objective
-        assert isinstance(objective, nn.Module)
-        if device.type == "cuda" and processes.size > 1:
-            # One process cannot retry alone, so find out now what fits in all.
-            self._with_retries(lambda: self._rehearse(replace(batch, image_size=self.largest)))
-            self.plain = replace(self.plain, micro_batch_size=min(processes.gather(self.plain.micro_batch_size)))
-            self._free_memory()
-        if self.compiled:
-            notice("Compiling the training step, which can take a minute or two.")
-            objective = torch.compile(objective, mode=None, dynamic=False)
-        if processes.size > 1:
-            group = dist.new_group(backend="nccl", timeout=TIMEOUT) if device.type == "cuda" else None
-            objective = self.parallel = DataParallelObjective(objective, group)  # type: ignore[arg-type]
-        self.updater = replace(self.plain, objective=objective)
+    def _choose(self, plain: Update, batch: Batch) -> None:
+        trial, self.has_chosen = None, True
+        try:
+            trial = self._in_every_process(lambda: Trial(self.updater, batch))
+            is_finite = self._in_every_process(lambda: trial.run_reference(plain))
+            self.has_chosen = all(self.processes.gather(is_finite))  # if not, a later batch must serve
+            if self.has_chosen:
+                self._keep_fastest(trial, self._in_every_process(lambda: trial.seconds(plain)))
+        except Rejected as reason:
+            notice(f"No faster update could be tried ({reason}), so training goes on with plain ones.")
+        finally:
+            if trial:
+                trial.restore()
 
-    def _rehearse(self, batch: Batch) -> None:
-        """One micro-batch, beside the room that Adam's two states, summed gradients, DDP and NCCL will take."""
-        later_bytes = 4 * sum(parameter.nbytes for parameter in parameters_of(self.plain.optimizer)) + 2**29
-        reserved = torch.empty(later_bytes, dtype=torch.uint8, device=self.runtime.device)
-        micro_batch = batch[: self.plain.micro_batch_size]
-        images = self.plain.augment(micro_batch)
-        with self.runtime.autocast():
-            loss = self.plain.objective(images, micro_batch)
-        loss.backward()
-        del reserved
+    def _keep_fastest(self, trial: Trial, plain_seconds: float) -> None:
+        best, seconds = None, plain_seconds
+        if self.on_cuda and (graph_seconds := self._try(GRAPH, trial)) < seconds:
+            best, seconds = GRAPH, graph_seconds
+        is_long = seconds * self.updates_left[trial.batch.image_size] > SECONDS_TO_REPAY_COMPILING
+        if self.compile_setting == "on" or (self.compile_setting == "auto" and is_long):
+            notice("Compiling the update, which can take a minute.")
+            path = COMPILED_GRAPH if self.fast else COMPILED
+            compiled_seconds = self._try(path, trial)
+            if compiled_seconds < seconds or (self.fast and self.compile_setting == "on"):
+                best, seconds = path, compiled_seconds
+            elif best and self._try(best, trial) == torch.inf:  # only one graph is kept at a time, to save memory
+                best = None
+        if best:
+            notice(
+                f"An update takes {1000 * seconds:.1f} ms as {best.name}, and {1000 * plain_seconds:.1f} ms plainly."
+            )
+        else:
+            self._drop_fast_path()
+            notice(f"Training goes on with plain updates, which take {1000 * plain_seconds:.1f} ms.")
 
-    def _with_retries(self, work: Callable[[], T], alone: bool = True) -> T:
-        """Out of memory, halve the micro-batch. With no working compiler, go on without one."""
-        while True:
-            try:
-                return work()
-            except RuntimeError as error:
-                # Also by its text: the compiler wraps torch.OutOfMemoryError, and MPS does not use it.
-                if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
-                    self._halve_micro_batch(alone)
-                elif not isinstance(error, torch._dynamo.exc.TorchDynamoException):
-                    raise
-                elif alone:
-                    notice(f"Compiling failed ({first_line(error)}), so training goes on without it.")
-                    self.updater, self.compiled = self.plain, False
-                else:
-                    raise UserError(f"compiling failed ({first_line(error)}). Use --compile off.") from error
-            self._free_memory()
+    def _try(self, path: FastPath, trial: Trial) -> float:
+        """Makes this the fast path if it passes. Returns the seconds that it takes, which are infinite if not."""
+        self._drop_fast_path()
+        try:
+            self.fast = self._build(path, trial)
+            self._in_every_process(partial(trial.check, self.fast, path.tolerance))
+            return self._in_every_process(partial(trial.seconds, self.fast))
+        except Rejected as reason:
+            notice(f"The update does not work as {path.name} here ({reason}). Nothing is lost.")
+        self._drop_fast_path()
+        return torch.inf
 
-    def _free_memory(self) -> None:
-        self.plain.optimizer.zero_grad()
-        if self.compiled:
-            torch.compiler.reset()
-        gc.collect()
-        torch.cuda.empty_cache()
+    def _build(self, path: FastPath, trial: Trial) -> Update:
+        trial.restore()
+        updater, is_parallel = self.updater, self.processes.size > 1
+        if path.is_compiled:
+            updater = self._in_every_process(lambda: compiled(updater))
+            if is_parallel:  # the compiler runs at the first call, and may be missing on one machine
+                self._in_every_process(lambda: rehearse(updater, trial.batch))
+        update = ParallelUpdate(updater) if is_parallel else updater.update
+        if not path.is_graphed:
+            return update
+        warm_ups = DDP_WARM_UPS if is_parallel else 1
+        return self._in_every_process(lambda: GraphedUpdate(update, updater.optimizer, trial.batch, warm_ups))
 
-    def _halve_micro_batch(self, alone: bool) -> None:
-        if self.plain.micro_batch_size == 1 or not alone:
-            raise UserError("the GPU is out of memory. Lower batch_size or image_size.")
-        self.plain = replace(self.plain, micro_batch_size=(self.plain.micro_batch_size + 1) // 2)
-        notice(
-            f"Out of GPU memory: now running {self.plain.micro_batch_size} photos at a time, and accumulating twice as "
-            "often. The effective batch is unchanged."
-        )
+    def _in_every_process(self, work: Callable[[], T]) -> T:
+        """All the processes must take the same path, so a failure in one rejects it for all."""
+        try:
+            result, failure = work(), None
+        except Exception as error:  # the compiler, CUDA and a user's own layers each raise their own kinds
+            failure = first_line(getattr(error, "inner_exception", error))  # the compiler wraps the cause
+        if failures := list(filter(None, self.processes.gather(failure))):
+            raise Rejected(failures[0])
+        return result
+
+    def _drop_fast_path(self) -> None:
+        self.fast = None
+        if self.has_fast_paths:
+            self.updater.optimizer.zero_grad()  # the gradients are in the graph's memory
+            free_memory()
+
+    @contextmanager
+    def _set_up_for_cuda(self, is_needed: bool = True) -> Iterator[None]:
+        """Shapes repeat in training, so it pays to let cuDNN time its convolution kernels, and keep the best."""
+        if not (self.on_cuda and is_needed):
+            yield
+            return
+        earlier, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+        try:
+            with on_capture_stream():
+                yield
+        finally:
+            torch.backends.cudnn.benchmark = earlier

@@ -23,7 +23,7 @@ from quickvit.training.recorder import Recorder
 from quickvit.training.schedule import Schedule
 from quickvit.training.validation import Validator
 
-Update = Callable[[Batch, float], tuple[Tensor, Tensor]]  # Updater.update, or something that runs it faster
+Update = Callable[[Batch, Any], tuple[Tensor, Tensor]]  # Updater.update, or something that runs it faster
 UPDATES_BETWEEN_READINGS = 25  # reading the loss waits for the GPU, so it is done only this often
 MAX_SKIPPED_IN_A_ROW = 20  # fp16 skips a few updates by design, while its scaler finds the range
 SLOW_VALIDATION_SECONDS = 30  # at the speed of training, so about a third of that in fact
@@ -110,5 +110,6 @@ class Trainer:
                 if stopping or saving or (is_last and any(runtime.processes.any(is_val_slow))):
                     recorder.save_last()
                 if stopping:
+                    recorder.run.outputs.wait()
                     options = f"--resume --output-dir {shlex.quote(settings.run.output_dir)}"
                     raise Stopped(f"Stopped and saved in epoch {progress.epoch}. To go on, run it with {options}")

@@ -44,7 +44,7 @@ class MuonBesideAdamW(torch.optim.AdamW):
         for group in groups:
             if group.get("muon"):
                 by_shape = defaultdict(list)
-                for weight in group["params"]:
+                for weight in (weight for weight in group["params"] if weight.grad is not None):
                     by_shape[weight.shape].append(weight)
                 for weights in by_shape.values():  # every block has the same shapes, so they share one batch
                     with self.autocast():
@@ -59,7 +59,7 @@ class MuonBesideAdamW(torch.optim.AdamW):
         gradients = torch.stack([weight.grad.flatten(1) for weight in weights])  # type: ignore[union-attr]
         state = self.state[weights[0]]
         if not state:
-            state.update(momentum=torch.zeros_like(gradients), step=torch.zeros(()))  # AdamW expects a step to load
+            state.update(momentum=torch.zeros_like(gradients), step=gradients.new_zeros(()))  # AdamW loads a step
         # A tensor, so that the host need not wait.
         goes_ahead = getattr(self, "found_inf", gradients.new_zeros(())) == 0
         gradients = gradients.where(goes_ahead, state["momentum"])

@@ -10,6 +10,7 @@ from quickvit.runtime import Runtime
 from quickvit.training.muon import MuonBesideAdamW
 
 RELATIVE_STEP = 0.05
+IGNORES_FOUND_INF = ("mps",)  # its fused AdamW does, in torch 2.11
 
 
 def freeze(model: VisionTransformer, blocks: int) -> None:
@@ -72,3 +73,11 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float | Tensor) -> N
 def skip_step_unless_finite(optimizer: torch.optim.Optimizer, grad_norm: Tensor) -> None:
     """One bad batch must not ruin the weights. A fused optimiser reads this flag on the device, so nothing waits."""
     optimizer.found_inf = (~grad_norm.isfinite()).float()  # type: ignore[attr-defined]
+    if grad_norm.device.type in IGNORES_FOUND_INF and not grad_norm.isfinite():
+        optimizer.zero_grad()  # a parameter with no gradient is left alone
+
+
+def reset_scaler(scaler: torch.amp.GradScaler) -> None:
+    """Makes it forget an update that broke off halfway."""
+    if scaler.is_enabled():
+        scaler.update(new_scale=scaler.get_scale())

@@ -2,16 +2,19 @@
 
 import json
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from quickvit.checkpoint import Checkpoint
+from quickvit.checkpoint import Checkpoint, write_tensors
 from quickvit.files import write_text
+from quickvit.memory import copy_to_host
 from quickvit.messages import UserError, notice, require
 from quickvit.processes import ProcessGroup
 from quickvit.training.state import EpochRecord
+from quickvit.training.writer import BackgroundWriter
 
 # last.pth moves first, so that a crash in between cannot leave it to be resumed without its best.pth.
 RESULTS = ("last.pth", "best.pth", "metrics.jsonl", "results.json", "report.html", "tensorboard")
@@ -25,6 +28,7 @@ class Outputs:
         self.folder, self.processes = folder, processes
         self.lock = FileLock(folder / ".lock")
         self.tensorboard: Any = None
+        self.writer = BackgroundWriter(order=("best.pth", "last.pth", "metrics.jsonl"))  # each refers to the one before
 
     def claim(self) -> None:
         self.processes.from_main(self._lock)
@@ -40,6 +44,7 @@ class Outputs:
                 raise UserError(f"cannot write to {self.folder}: {error.strerror}. Change --output-dir.") from error
 
     def close(self) -> None:
+        self.writer.close()
         if self.tensorboard:
             self.tensorboard.close()
         self.lock.release()
@@ -52,10 +57,21 @@ class Outputs:
         return self.processes.from_main((self.folder / name).exists)
 
     def load(self, name: str) -> Checkpoint:
+        self.wait()
         return self.processes.from_main(lambda: Checkpoint.load(self.folder / name))
 
     def save(self, name: str, checkpoint: Checkpoint) -> None:
-        self.processes.from_main(lambda: checkpoint.save(self.folder / name))
+        """Takes a copy, and writes it while training goes on. A failure is raised at the next save, or by `wait`."""
+
+        def submit() -> None:
+            self.writer.raise_failure()
+            self.writer.submit(name, partial(write_tensors, self.folder / name, copy_to_host(checkpoint.contents())))
+
+        self.processes.from_main(submit)
+
+    def wait(self) -> None:
+        """Until all that was saved is on the disk."""
+        self.processes.from_main(self.writer.wait)
 
     def set_aside_earlier_run(self) -> None:
         if not (self.processes.is_main and self.holds_a_run):
@@ -82,7 +98,8 @@ class Outputs:
         """Rewritten whole from last.pth's record, so that no crash can drop or repeat an epoch."""
         if not (self.processes.is_main and history):
             return
-        write_text(self.folder / "metrics.jsonl", "".join(json.dumps(epoch) + "\n" for epoch in history))
+        lines = "".join(json.dumps(epoch) + "\n" for epoch in history)
+        self.writer.submit("metrics.jsonl", partial(write_text, self.folder / "metrics.jsonl", lines))
         if self.tensorboard:
             for name, value in history[-1].items():
                 if name != "epoch":

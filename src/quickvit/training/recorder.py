@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from quickvit.analysis.calibration import fit_temperature
 from quickvit.analysis.metrics import Scores
@@ -54,6 +55,7 @@ class Recorder:
             progress.best = []
             self.keep_if_best(progress.epoch - 1, self.validator.logits("val"))
         self.save_last()
+        run.outputs.wait()  # a disk that cannot take it should stop the run now
 
     def end_epoch(self, epoch: int, train_loss: float, lr: float, speed: float, val_logits: Tensor) -> None:
         val, val_loss = self.keep_if_best(epoch, val_logits)
@@ -127,8 +129,9 @@ class Recorder:
 
     def _checkpoint(self) -> Checkpoint:
         model = self.objective.model
-        weights = {name: value.cpu() for name, value in model.state_dict().items()}
-        self.stop_unless(is_finite=all(value.isfinite().all() for value in weights.values()))
+        weights = dict(model.state_dict())
+        norm = get_total_norm([value for value in weights.values() if value.is_floating_point()])
+        self.stop_unless(is_finite=bool(norm.isfinite()))
         return Checkpoint(model.architecture, self.data.classes, self.validator.preprocessing, weights)
 
     def stop_unless(self, is_finite: bool) -> None:

@@ -1,7 +1,9 @@
 """The learning rate and the image size as plain functions of the update's number, so there is no state to resume."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 
 from quickvit.settings import TrainingSettings
 
@@ -59,6 +61,13 @@ class Schedule:
     def lr(self, update: int) -> float:
         fractions = self.settings.warmup_fraction, self.settings.hold_fraction
         return learning_rate(update, self.total_updates, self.peak_lr, *fractions)
+
+    def updates_left_by_image_size(self, done: int) -> Counter[int]:
+        edges = [max(done, round(share * self.total_updates)) for share in (0, *GROWTH_POINTS, 1)]
+        left: Counter[int] = Counter()
+        for size, (first, end) in zip(self.image_sizes, pairwise(edges), strict=True):
+            left[size] += end - first
+        return left
 
     def image_size(self, update: int) -> int:
         return self.image_sizes[sum(update / self.total_updates >= share for share in GROWTH_POINTS)]

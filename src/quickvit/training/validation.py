@@ -12,7 +12,9 @@ from quickvit.data.dataset import Datasets
 from quickvit.data.loader import Loader, in_batches
 from quickvit.data.normalise import Normalise, channels_first
 from quickvit.data.preprocess import Preprocessing
+from quickvit.memory import BatchLimit
 from quickvit.messages import progress_bar
+from quickvit.model.kernels import any_shape_attention
 from quickvit.model.vit import VisionTransformer
 from quickvit.runtime import photos_to_score
 from quickvit.training.run import Run
@@ -29,20 +31,22 @@ def plain_views(loader: Loader, batches: list[np.ndarray]) -> Iterator[Tensor]:
             yield channels_first(pixels)
 
 
-@torch.no_grad()
-def run_over(function: Callable[[Tensor], Tensor], normalise: Normalise, loader: Loader, batch_size: int) -> Tensor:
+def run_over(function: Callable[[Tensor], Tensor], normalise: Normalise, loader: Loader, limit: BatchLimit) -> Tensor:
     """`function` of the validation view of every photo, in order, on the host."""
-    runtime, processes, photos = loader.runtime, loader.runtime.processes, loader.photos
-    shares = np.array_split(np.arange(len(photos)), processes.size)
-    batches = in_batches(shares[processes.rank], batch_size)
-    results = []
-    with progress_bar("scoring", len(shares[processes.rank])) as bar:
-        for images in map(normalise, plain_views(loader, batches)):
-            with runtime.autocast():
-                results.append(function(images).float())
-            bar.update(len(images))
-    mine = [torch.cat(results).cpu()] if results else []
-    return torch.cat([part for share in processes.gather(mine) for part in share])
+    runtime, processes = loader.runtime, loader.runtime.processes
+    share = np.array_split(np.arange(len(loader.photos)), processes.size)[processes.rank]
+
+    @torch.no_grad()
+    def run_my_share(batch_size: int) -> list[Tensor]:
+        results = []
+        with progress_bar("scoring", len(share)) as bar, any_shape_attention():
+            for images in map(normalise, plain_views(loader, in_batches(share, batch_size))):
+                with runtime.autocast():
+                    results.append(function(images).float())
+                bar.update(len(images))
+        return [torch.cat(results).cpu()] if results else []
+
+    return torch.cat([part for parts in processes.gather(limit.run(run_my_share)) for part in parts])
 
 
 class Validator:
@@ -52,13 +56,15 @@ class Validator:
         self.model, self.data, self.preprocessing, self.runtime = model, data, preprocessing, run.runtime
         self.normalise = Normalise(preprocessing).to(run.runtime.device)
         self.loaders = {name: Loader(data.splits[name].photos, run.runtime) for name in ("train", "val")}
-        limit = photos_to_score(run.runtime.device, model.architecture.num_patches)
-        self.batch_size = min(run.settings.training.batch_size, limit)
+        size = photos_to_score(run.runtime.device, model.architecture.num_patches)
+        self.limit = BatchLimit(
+            size if run.runtime.device.type == "cuda" else min(size, run.settings.training.batch_size)
+        )
 
     def run(self, function: Callable[[Tensor], Tensor], split: str) -> Tensor:
         self.model.eval()
         loader = self.loaders.get(split) or Loader(self.data.splits[split].photos, self.runtime, gpu_share=0)
-        return run_over(function, self.normalise, loader, self.batch_size)
+        return run_over(function, self.normalise, loader, self.limit)
 
     def logits(self, split: str) -> Tensor:
         return self.run(self.model, split)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quickvit.analysis.calibration import fit_temperature
+from quickvit.messages import is_out_of_memory, notice
 from quickvit.training.recorder import Recorder
 from quickvit.training.validation import Validator
 
@@ -27,14 +28,30 @@ def linear_probe(validator: Validator, recorder: Recorder) -> None:
     recorder.end_epoch(0, train_loss, 0.0, speed, F.linear(val_features, weight, bias))
 
 
-@torch.no_grad()
 def fit_head(head: nn.Linear, train: tuple[Tensor, Tensor], val: tuple[Tensor, Tensor], balance_classes: bool) -> None:
     """`train` and `val` are each [N, D] features and [N] labels. Training labels may be [N, classes] probabilities."""
-    features, labels, val_features, val_labels = (part.to(head.weight.device) for part in (*train, *val))
+    try:
+        return _fit_on(head.weight.device, head, train, val, balance_classes)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+    notice("The features do not fit on the GPU, so the head is fitted on the CPU.")
+    return _fit_on(torch.device("cpu"), head, train, val, balance_classes)
+
+
+@torch.no_grad()
+def _fit_on(
+    device: torch.device,
+    head: nn.Linear,
+    train: tuple[Tensor, Tensor],
+    val: tuple[Tensor, Tensor],
+    balance_classes: bool,
+) -> None:
+    features, labels, val_features, val_labels = (part.to(device) for part in (*train, *val))
     centre, spread = features.mean(dim=0), features.std(dim=0).mean().clamp(min=1e-6)
     features, val_features = (features - centre) / spread, (val_features - centre) / spread
     class_weights = 1 / labels.bincount(minlength=head.out_features) if balance_classes else None
-    weight, bias = (torch.zeros_like(parameter, requires_grad=True) for parameter in (head.weight, head.bias))
+    weight, bias = (torch.zeros(part.shape, device=device, requires_grad=True) for part in (head.weight, head.bias))
 
     best_loss, best_index = torch.inf, 0
     for index, penalty in enumerate(PENALTIES):  # each fit starts from the one before
@@ -45,8 +62,8 @@ def fit_head(head: nn.Linear, train: tuple[Tensor, Tensor], val: tuple[Tensor, T
         val_loss = F.cross_entropy(logits / temperature, val_labels, class_weights).item()
         if val_loss < best_loss:
             best_loss, best_index = val_loss, index
-            head.weight.copy_(weight / spread / temperature)
-            head.bias.copy_(bias / temperature - head.weight @ centre)
+            head.weight.copy_(scaled := weight / spread / temperature)
+            head.bias.copy_(bias / temperature - scaled @ centre)
         elif index - best_index >= PATIENCE:
             break
 

@@ -1,0 +1,56 @@
+"""CUDA graphs. A small model's kernels finish sooner than Python can launch them, so the GPU waits for Python.
+
+A graph records the launches once, and replays them all with one call. It always reads and writes the same memory.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+@cache
+def _capture_stream(device_index: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+@contextmanager
+def on_capture_stream() -> Iterator[torch.cuda.Stream]:
+    """CUDA cannot record its default stream. Libraries set themselves up for each stream, so warm them up here."""
+    stream, outer = _capture_stream(torch.cuda.current_device()), torch.cuda.current_stream()
+    stream.wait_stream(outer)
+    try:
+        with torch.cuda.stream(stream):
+            yield stream
+    finally:
+        outer.wait_stream(stream)
+
+
+def capture(work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
+    """Records `work`, which has run on the capture stream before. Each replay fills its result in again."""
+    graph = torch.cuda.CUDAGraph()
+    with on_capture_stream() as stream:
+        try:
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"), _refusing_to_wait():
+                return graph, work()
+        except RuntimeError:
+            # A capture that CUDA broke off leaves the random generator in capture mode. One that ends well resets it.
+            with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
+                torch.zeros((), device="cuda")
+            raise
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Code that reads a value back cannot be recorded. PyTorch then raises an error before CUDA breaks off."""
+    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
