@@ -20,9 +20,7 @@ test: $(DEV)
 	$(PY) -m pytest -q
 
 gpu-check: $(DEV)
-	$(PY) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: PyTorch sees no NVIDIA GPU.')"
-	$(PY) -m pytest -q -m cuda
-	$(PY) benchmarks/train.py
+	$(PY) benchmarks/gpu_check.py
 
 $(VENV)/.basics: requirements.txt
 	$(PYTHON) -m venv $(VENV)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from harness import HERE, REPO, link_subset, make_photos, print_table, run_python
-from peer_infer import Peer
+from peer_infer import Peer, Photos
 
 from quickvit import Classifier
 from quickvit.checkpoint import Checkpoint
@@ -21,6 +21,7 @@ from quickvit.model.architecture import SIZES, Architecture
 from quickvit.model.vit import VisionTransformer
 
 ON_GPU = torch.cuda.is_available()
+LATENCY_CALLS = 100 if ON_GPU else 10
 
 
 def take_turns(contenders: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -93,10 +94,28 @@ def speed(weights: Path, models: dict[str, Path], folder: Path, rounds: int) -> 
     ]
     print_table(["", "Cold start, s", "One photo, ms", "Folder by API, photos/s", "Folder by script, photos/s"], rows)
     print(f"\nIn brackets: the speed against eager timm. {len(photos)} photos; timm's best batch was {best_size}.")
-    if ON_GPU:
-        engine, pixels = ours[".pth"].engine, ours[".pth"].view.pixels(photos[0])[None].copy()
-        alone = take_turns({"model": lambda: [engine(pixels) for _ in range(1000)]}, rounds)["model"]
-        print(f"Without decoding, the .pth takes {alone:.2f} ms a photo, copies to and from the GPU included.")
+
+
+def latency(weights: Path, photo: Path, rounds: int) -> None:
+    """One photo at a time. The model's time includes the copies to and from the device."""
+    ours = Classifier.load(weights)
+    peers = {"timm": Peer(weights), "timm, compiled": Peer(weights, compiled=True)}
+    pixels, image = ours.view.pixels(photo)[None].copy(), Photos([photo], peers["timm"])[0][None]
+    models: dict[str, Callable[[], object]] = {name: partial(peer.score, image) for name, peer in peers.items()}
+    files: dict[str, Callable[[], object]] = {name: partial(peer.predict_one, photo) for name, peer in peers.items()}
+    models["quickvit"], files["quickvit"] = partial(ours.engine, pixels), partial(ours.predict, photo)
+
+    def milliseconds(contenders: dict[str, Callable[[], object]]) -> dict[str, float]:
+        def repeat(work: Callable[[], object]) -> None:
+            for _ in range(LATENCY_CALLS):
+                work()
+
+        seconds = take_turns({name: partial(repeat, work) for name, work in contenders.items()}, 2 * rounds + 1)
+        return {name: 1000 * value / LATENCY_CALLS for name, value in seconds.items()}
+
+    alone, whole = milliseconds(models), milliseconds(files)  # the median leaves out the round that compiles
+    rows = [[name, f"{alone[name]:.2f}", f"{whole[name]:.2f}"] for name in models]
+    print_table(["", "The model, ms", "From a JPEG file, ms"], rows)
 
 
 def memory(models: dict[str, Path], scratch: Path) -> None:
@@ -118,14 +137,19 @@ def main() -> None:
     parser.add_argument("--photos", type=int, default=2048 if ON_GPU else 192)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--memory", action="store_true", help="instead, the peak memory on 1,000 and 50,000 photos")
+    parser.add_argument("--latency", action="store_true", help="instead, only the time for one photo")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         weights, folder = args.weights or untrained(args.model, scratch / "best.pth"), scratch / "photos"
+        args.photos = 1 if args.latency else args.photos
         if args.data_dir:
             link_subset(args.data_dir, folder, args.photos)
         else:
             make_photos(scratch, {"photos": args.photos}, (500, 375))
+        if args.latency:
+            latency(weights, next(folder.glob("*/*")), args.rounds)
+            return
         models = {".pth": weights, "ONNX": scratch / "model.onnx", "int8": scratch / "int8.onnx"}
         for kind, flags in {"ONNX": [], "int8": ["--int8"]}.items():
             run_python(

@@ -93,6 +93,11 @@ def main() -> None:
         seen = loop.train(train, reads_each_loss=args.peer == "plain")  # for its progress bar
         speed = seen / (time.perf_counter() - started)
         print(json.dumps({"images_per_second": speed, **score(model, val)}))
+    if DEVICE.type == "cuda":  # what it could do with any number of cores to decode for it
+        images, labels = next(iter(train))
+        batches = [(images.to(DEVICE), labels.to(DEVICE))] * 100
+        started = time.perf_counter()
+        print(json.dumps({"without_loading": loop.train(batches) / (time.perf_counter() - started)}))
 
 
 if __name__ == "__main__":

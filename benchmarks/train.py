@@ -15,6 +15,7 @@ from harness import ALLOCATOR, HERE, REPO, as_flags, link_subset, make_photos, p
 from quickvit.data.augment import augment
 from quickvit.data.dataset import load_datasets
 from quickvit.data.loader import Loader
+from quickvit.data.parallel import core_count
 from quickvit.data.preprocess import View
 from quickvit.processes import ProcessGroup
 from quickvit.runtime import Runtime, micro_batch_size
@@ -23,6 +24,7 @@ from quickvit.training.batches import epoch_batches
 from quickvit.training.schedule import Schedule
 
 ON_GPU = torch.cuda.is_available()
+GPU_PHOTOS = 64 * min(max(20, 16 * core_count()), 256)  # the peers are as fast as the cores that decode for them
 # Runs a script, then prints the most GPU memory that it held.
 WITH_GPU_PEAK = """import atexit, os, runpy, sys, torch
 atexit.register(lambda: print(torch.cuda.max_memory_reserved()))
@@ -53,7 +55,7 @@ def data_seconds_a_photo(flags: dict[str, object]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, help="holds train/ and val/; default: made-up 500x375 JPEGs")
-    parser.add_argument("--photos", type=int, default=12800 if ON_GPU else 192, help="how many of them to train on")
+    parser.add_argument("--photos", type=int, default=GPU_PHOTOS if ON_GPU else 192, help="how many to train on")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=1 if ON_GPU else 2)
     parser.add_argument("--batch-size", type=int, default=64)
@@ -75,28 +77,31 @@ def main() -> None:
         peer = HERE / "peer_train.py"
         ours = [REPO / "train.py", "--cache-dir", cache, "--output-dir", out]
         contenders: dict[str, list[object]] = {
+            "quickvit": [*ours, "--compile", "off"],
+            **({"quickvit, compiled": [*ours, "--compile", "on"]} if ON_GPU else {}),
             "plain loop": [peer, "plain"],
             "timm": [peer, "timm"],
             "timm, compiled": [peer, "timm-compiled"],
             **({} if ON_GPU else {"timm, compiled, our allocator": [peer, "timm-compiled"]}),
-            "quickvit": [*ours],
-            **({"quickvit, compiled": [*ours, "--compile", "on"]} if ON_GPU else {}),
         }
 
         speeds: dict[str, list[float]] = defaultdict(list)
-        runs = defaultdict(list)
+        runs, unloaded = defaultdict(list), {}
         for _ in range(args.rounds):
             for name, command in contenders.items():
                 if name.startswith("quickvit"):
                     shutil.rmtree(cache, ignore_errors=True)
                 env = ALLOCATOR if "allocator" in name else None
-                run = run_python("-c", WITH_GPU_PEAK, *command, *flags, env=env, watch_memory=True)
+                run = run_python("-c", WITH_GPU_PEAK, *command, *flags, env=env, watch_memory=not ON_GPU)
                 log = (out / "metrics.jsonl").read_text() if name.startswith("quickvit") else run.output
                 epochs = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
+                if "without_loading" in epochs[-1]:
+                    unloaded[name] = f"{epochs.pop()['without_loading']:,.0f}"
                 speeds[name] += [epoch["images_per_second"] for epoch in epochs[1:] or epochs]
                 runs[name].append(run)
                 print(f"{name}: {median(speeds[name]):,.1f} images/s, {run.seconds:.0f} s", flush=True)
-        data_seconds = data_seconds_a_photo(shared | {"cache_dir": cache})
+        # On a GPU the augmentation is part of the graph, so it cannot be timed apart.
+        data_seconds = None if ON_GPU else data_seconds_a_photo(shared | {"cache_dir": cache})
 
     best_ours = max(median(values) for name, values in speeds.items() if name.startswith("quickvit"))
     rows = [
@@ -105,13 +110,15 @@ def main() -> None:
             f"{median(values):,.1f} ({min(values):,.1f} to {max(values):,.1f})",
             f"{best_ours / median(values):.2f}x",
             " / ".join(f"{run.seconds:.0f}" for run in runs[name]),
-            f"{max(run.peak_bytes for run in runs[name]) / 1e9:.1f}",
-            f"{max(int(run.output.split()[-1]) for run in runs[name]) / 1e9:.1f}",
+            f"{max(int(run.output.split()[-1]) if ON_GPU else run.peak_bytes for run in runs[name]) / 1e9:.1f}",
+            *([unloaded.get(name, "")] if ON_GPU else []),
         ]
         for name, values in speeds.items()
     ]
-    print_table(["", "Steady images/s", "quickvit's lead", "Whole run, s", "Peak RAM, GB", "Peak GPU, GB"], rows)
-    print(f"\nquickvit's data path alone takes {data_seconds * best_ours:.1%} of its step.")
+    last_columns = ["Peak GPU, GB", "Images/s with no loading"] if ON_GPU else ["Peak RAM, GB"]
+    print_table(["", "Steady images/s", "quickvit's lead", "Whole run, s", *last_columns], rows)
+    if data_seconds:
+        print(f"\nquickvit's data path alone takes {data_seconds * best_ours:.1%} of its step.")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
+from importlib.util import find_spec
+
 import numpy as np
 import pytest
 import torch
 from support import SPEEDRUN, TORCHRUN, assert_close_runs, history_in, write_set
-from torch.utils._triton import has_triton
 
 from quickvit import Classifier
 from quickvit.data.loader import Loader
@@ -77,7 +78,7 @@ def test_a_wrong_graph_for_single_photos_is_not_used(trained, monkeypatch, capsy
     assert capsys.readouterr().err.count("does not work as a CUDA graph") == 1
 
 
-@pytest.mark.skipif(not has_triton(), reason="torch.compile needs Triton")
+@pytest.mark.skipif(not find_spec("triton"), reason="torch.compile needs Triton")
 @pytest.mark.parametrize(
     "flags",
     [{"router": "ste", "mae_weight": 1, "dropout": 0.1, "drop_path": 0.1}, SPEEDRUN | {"start_scale": 1}],
