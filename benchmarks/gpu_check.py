@@ -20,7 +20,7 @@ from quickvit.devices import choose_device
 from quickvit.messages import UserError
 
 TOTAL_SECONDS = 510
-TESTS = ["-m", "pytest", "-q", "-m", "cuda", "--tb=line", "--show-capture=no", "--disable-warnings"]
+TESTS: list[object] = ["-m", "pytest", "-q", "-m", "cuda", "--tb=line", "--show-capture=no", "--disable-warnings"]
 # Each part's command, and the seconds from the start by which it must end. One that ends early leaves the next more.
 PARTS: dict[str, tuple[list[object], int]] = {
     "CUDA tests": (TESTS, 180),
