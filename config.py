@@ -71,7 +71,7 @@ prune_keep = 1.0  # three blocks each keep this share of the tokens, those that 
 
 # ---- This machine and this run
 precision = "auto"  # fp32, bf16 or fp16; auto takes bf16 where the hardware has it, else fp16 on cuda, else fp32
-compile = "auto"  # on or off; auto uses torch.compile on cuda when the run is long enough to repay it
+compile = "auto"  # torch.compile: on, off, or auto for long runs on cuda; plain also turns off the CUDA graph, to debug
 save_minutes = 10.0  # last.pth is saved this often, and after each epoch
 tensorboard = False  # also log to output_dir/tensorboard
 

@@ -4,6 +4,7 @@ It writes gpu-check.md, which holds no path and no photo.
 """
 
 import platform
+import signal
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from quickvit.messages import UserError
 
 TOTAL_SECONDS = 510
 TESTS: list[object] = ["-m", "pytest", "-q", "-m", "cuda", "--tb=line", "--show-capture=no", "--disable-warnings"]
+TESTS += ["tests/test_graphs.py", "tests/test_cuda.py"]  # the slow ones last
 # Each part's command, and the seconds from the start by which it must end. One that ends early leaves the next more.
 PARTS: dict[str, tuple[list[object], int]] = {
     "CUDA tests": (TESTS, 180),
@@ -37,8 +39,11 @@ def run_part(command: list[object], seconds: float) -> tuple[str, bool]:
         try:
             status = process.wait(seconds)
         except psutil.TimeoutExpired:
-            status = None
-            for member in (*process.children(recursive=True), process):
+            status, family = None, [*process.children(recursive=True), process]
+            with suppress(ValueError, psutil.TimeoutExpired):  # Windows has no such signal
+                process.send_signal(signal.SIGINT)  # pytest then lists what has failed so far
+                process.wait(5)
+            for member in family:
                 with suppress(psutil.NoSuchProcess):
                     member.kill()
         out.seek(0)

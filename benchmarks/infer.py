@@ -116,6 +116,8 @@ def latency(weights: Path, photo: Path, rounds: int) -> None:
     alone, whole = milliseconds(models), milliseconds(files)  # the median leaves out the round that compiles
     rows = [[name, f"{alone[name]:.2f}", f"{whole[name]:.2f}"] for name in models]
     print_table(["", "The model, ms", "From a JPEG file, ms"], rows)
+    if ON_GPU:
+        print(f"\nThe target, under 1 ms for the model, is {'met' if alone['quickvit'] < 1 else 'missed'}.")
 
 
 def memory(models: dict[str, Path], scratch: Path) -> None:

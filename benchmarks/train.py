@@ -100,6 +100,10 @@ def main() -> None:
                 speeds[name] += [epoch["images_per_second"] for epoch in epochs[1:] or epochs]
                 runs[name].append(run)
                 print(f"{name}: {median(speeds[name]):,.1f} images/s, {run.seconds:.0f} s", flush=True)
+        if ON_GPU:
+            run_python(*ours, "--preset", "speedrun", "--data-dir", data, "--epochs", 5)
+            last_epoch = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
+            print(f"speedrun, at its full 64 px: {last_epoch['images_per_second']:,.0f} images/s", flush=True)
         # On a GPU the augmentation is part of the graph, so it cannot be timed apart.
         data_seconds = None if ON_GPU else data_seconds_a_photo(shared | {"cache_dir": cache})
 
@@ -117,6 +121,12 @@ def main() -> None:
     ]
     last_columns = ["Peak GPU, GB", "Images/s with no loading"] if ON_GPU else ["Peak RAM, GB"]
     print_table(["", "Steady images/s", "quickvit's lead", "Whole run, s", *last_columns], rows)
+    if ON_GPU:
+        print()
+        for peer_name, target in (("timm", 2), ("plain loop", 5)):
+            lead = best_ours / max(median(values) for name, values in speeds.items() if name.startswith(peer_name))
+            verdict = "met" if lead >= target else "missed"
+            print(f"Against {peer_name} at its best: {lead:.2f}x. The target, {target}x, is {verdict}.")
     if data_seconds:
         print(f"\nquickvit's data path alone takes {data_seconds * best_ours:.1%} of its step.")
 

@@ -1,4 +1,5 @@
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +12,6 @@ from quickvit.inference.pytorch import Captured
 from quickvit.memory import free_memory
 from quickvit.processes import ProcessGroup
 from quickvit.runtime import Runtime
-from quickvit.training.objective import Objective
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("no_report")]
 
@@ -23,14 +23,18 @@ def test_mixed_precision_learns_and_resumes(clone, data, precision):
     assert history_in("weights")[-1]["val_accuracy"] == 1
 
 
-def test_a_capture_that_cuda_breaks_off_leaves_the_gpu_usable(clone, data, monkeypatch):
-    def forward(self, *args, real=Objective.forward):
-        torch.cuda.synchronize()
-        return real(self, *args)
+WAIT_IN_EACH_PASS = """
+import torch
+from quickvit.training.objective import Objective
+Objective.forward = lambda *args, real=Objective.forward: torch.cuda.synchronize() or real(*args)
+"""
 
+
+def test_a_capture_that_cuda_breaks_off_leaves_the_gpu_usable(clone, data):
+    Path("waits.py").write_text(WAIT_IN_EACH_PASS)
     clone.train(device="cuda", dropout=0.1, output_dir="graphed")
-    monkeypatch.setattr(Objective, "forward", forward)
-    assert "does not work as a CUDA graph" in clone.train(device="cuda", dropout=0.1).err
+    outcome = clone.launch([], "train", device="cuda", dropout=0.1, config="waits.py")  # in a process of its own
+    assert outcome.status == 0 and "does not work as a CUDA graph" in outcome.err, outcome.err
     assert_close_runs("weights", "graphed")
 
 
@@ -69,6 +73,15 @@ def test_half_precision_and_the_captured_graph_agree_with_the_cpu(trained):
     for results in (gpu.predict(photos), [gpu.predict(photo) for photo in photos]):
         assert [result.probabilities["cat"] for result in results] == pytest.approx(expected, abs=0.01)
     assert gpu.engine.captured
+
+
+def test_dropping_one_model_leaves_anothers_graph_working(trained):
+    photo = trained / "data/val/cat/0.jpg"
+    old, new = (Classifier.load(trained / "weights/best.pth", "cuda") for _ in range(2))
+    answers = [classifier.predict(photo).probability for classifier in (old, new) for _ in range(5)]
+    del old
+    free_memory()
+    assert new.predict(photo).probability == pytest.approx(answers[0], abs=1e-3)
 
 
 def test_a_wrong_graph_for_single_photos_is_not_used(trained, monkeypatch, capsys):

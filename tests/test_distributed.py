@@ -47,3 +47,23 @@ def test_two_processes_teach_a_router_as_one_does(clone, data, trained):
     assert pair.status == 0, pair.err
     clone.train(**flags, accumulation_steps=2)
     assert losses("pair") == pytest.approx(losses("weights"), abs=1e-3)
+
+
+RUN_OUT_IN_THE_TRIAL = """
+import itertools, torch
+_calls, _backward = itertools.count(1), torch.Tensor.backward
+def _cramped(loss):
+    if next(_calls) == 2:
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    _backward(loss)
+torch.Tensor.backward = _cramped
+"""
+
+
+@pytest.mark.usefixtures("no_report")
+def test_two_processes_go_on_plainly_after_a_trial_that_broke_off(clone, data):
+    Path("cramped.py").write_text(RUN_OUT_IN_THE_TRIAL)
+    pair = clone.launch(TORCHRUN, "train", batch_size=4, compile="on", output_dir="pair", config="cramped.py")
+    assert pair.status == 0 and "goes on with plain updates" in pair.err, pair.err
+    clone.train()
+    assert losses("pair") == pytest.approx(losses("weights"), abs=1e-4)

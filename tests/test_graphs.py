@@ -3,7 +3,6 @@
 import math
 import os
 import signal
-from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
 
@@ -13,7 +12,8 @@ from support import SPEEDRUN, assert_close_runs, write_set
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from quickvit.training import execution, fast_paths
+from quickvit.model.layers import Mlp
+from quickvit.training import fast_paths, loop
 from quickvit.training.execution import Execution
 from quickvit.training.fast_paths import GraphedUpdate
 from quickvit.training.objective import Objective
@@ -59,18 +59,16 @@ def device(request, monkeypatch):
 
         def pretend(self, *args, init=Execution.__init__):
             init(self, *args)
-            self.on_cuda = self.has_fast_paths = True
+            self.on_cuda, self.has_fast_paths = True, self.compile_setting != "plain"
 
         monkeypatch.setattr(Execution, "__init__", pretend)
         monkeypatch.setattr(fast_paths, "capture", record)
-        for module in (execution, fast_paths):
-            monkeypatch.setattr(module, "on_capture_stream", nullcontext)
     write_set("data", train=21, val=4)  # 42 photos, so the last batch is short
     return request.param
 
 
 def train_plainly(clone, **flags):
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:  # not --compile plain, whose unpadded batches get other dropout
         patch.setattr(Execution, "_choose", lambda *_: None)
         clone.train(output_dir="plain", **flags)
 
@@ -153,6 +151,39 @@ def test_code_that_cannot_be_recorded_trains_plainly(clone, device, monkeypatch,
     train_plainly(clone, device=device, dropout=0.1, precision=precision)
     assert "does not work as a CUDA graph" in clone.train(device=device, dropout=0.1, precision=precision).err
     assert_close_runs("weights", "plain")
+
+
+def test_a_layer_that_counts_in_python_is_not_frozen(clone, device, monkeypatch):
+    passes = []
+
+    def forward(self, tokens, real=Mlp.forward):
+        self.passes = getattr(self, "passes", 0) + (self.training and tokens.shape[1] > 1)
+        passes.append(self.passes)
+        return real(self, tokens)
+
+    monkeypatch.setattr(Mlp, "forward", forward)
+    assert "Mlp.passes in model.blocks.0.mlp changes" in clone.train(device=device).err
+    assert max(passes) == 12
+
+
+def test_plain_turns_the_graph_off(clone, device):
+    assert "graph" not in clone.train(device=device, compile="plain").err
+
+
+def test_rounding_noise_that_muon_blows_up_does_not_reject_a_graph(clone, device, monkeypatch):
+    def noisy(parameters, limit, real=loop.clip_grad_norm_):
+        for parameter in parameters:
+            parameter.grad *= 1 + 1e-3 * torch.randn_like(parameter) * shaking
+        return real(parameters, limit)
+
+    def call(*args, real=GraphedUpdate.__call__):
+        shaking.fill_(1)
+        return real(*args)
+
+    shaking = torch.zeros((), device=device)
+    monkeypatch.setattr(loop, "clip_grad_norm_", noisy)
+    monkeypatch.setattr(GraphedUpdate, "__call__", call)
+    assert AS_A_GRAPH in clone.train(device=device, optimizer="muon", precision="bf16", embed_dim=64, epochs=1).err
 
 
 def test_a_graph_that_is_slower_is_not_used(clone, device, monkeypatch):

@@ -6,7 +6,6 @@ A graph records the launches once, and replays them all with one call. It always
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from typing import TypeVar
 
 import torch
@@ -14,35 +13,32 @@ import torch
 T = TypeVar("T")
 
 
-@cache
-def _capture_stream(device_index: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream()
-
-
 @contextmanager
-def on_capture_stream() -> Iterator[torch.cuda.Stream]:
-    """CUDA cannot record its default stream. Libraries set themselves up for each stream, so warm them up here."""
-    stream, outer = _capture_stream(torch.cuda.current_device()), torch.cuda.current_stream()
+def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """CUDA cannot record its default stream. Libraries set themselves up for each stream, so warm them up on this."""
+    outer = torch.cuda.current_stream()
     stream.wait_stream(outer)
     try:
         with torch.cuda.stream(stream):
-            yield stream
+            yield
     finally:
         outer.wait_stream(stream)
 
 
 def capture(work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
-    """Records `work`, which has run on the capture stream before. Each replay fills its result in again."""
-    graph = torch.cuda.CUDAGraph()
-    with on_capture_stream() as stream:
-        try:
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"), _refusing_to_wait():
-                return graph, work()
-        except RuntimeError:
-            # A capture that CUDA broke off leaves the random generator in capture mode. One that ends well resets it.
-            with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
-                torch.zeros((), device="cuda")
-            raise
+    """Records `work` on the current stream, where it has run before. Each replay fills its result in again.
+
+    No other graph may be in use on that stream: deleting one frees the stream's cuBLAS workspace.
+    """
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    try:
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"), _refusing_to_wait():
+            return graph, work()
+    except RuntimeError:
+        # A capture that CUDA broke off leaves the random generator in capture mode. One that ends well resets it.
+        with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
+            torch.zeros((), device="cuda")
+        raise
 
 
 @contextmanager

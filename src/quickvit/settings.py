@@ -106,7 +106,7 @@ class RunSettings:
     output_dir: Text
     device: Device
     precision: Literal["auto", "fp32", "bf16", "fp16"]
-    compile: Literal["auto", "on", "off"]
+    compile: Literal["auto", "on", "off", "plain"]
     save_minutes: Amount
     tensorboard: Switch
 

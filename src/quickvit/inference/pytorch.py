@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from quickvit.checkpoint import Checkpoint
 from quickvit.data.normalise import Normalise, channels_first
 from quickvit.devices import choose_device
-from quickvit.graphs import capture, on_capture_stream
+from quickvit.graphs import capture, on_stream
 from quickvit.memory import BatchLimit
 from quickvit.messages import first_line, notice
 from quickvit.model.kernels import any_shape_attention, use_fastest_linear
@@ -96,9 +96,9 @@ class TorchEngine:
         """For one photo, launching each kernel takes longer than running it. The graph must first prove itself."""
         try:
             pixels = torch.zeros_like(photo, device=self.device)
-            with on_capture_stream():
+            with on_stream(torch.cuda.Stream()):
                 self.scorer(pixels)
-            captured = Captured(pixels, *capture(lambda: self.scorer(pixels)))
+                captured = Captured(pixels, *capture(lambda: self.scorer(pixels)))
             if np.abs(captured(photo) - expected).max() <= MAX_GRAPH_GAP:
                 return captured
             reason = "its answers differ"

@@ -97,7 +97,7 @@ class EncoderBlock(nn.Module):
         dim = architecture.embed_dim
         self.norm1 = nn.LayerNorm(dim, eps=architecture.norm_eps)
         self.attn = Attention(dim, architecture.num_heads, dropout)
-        self.ls1 = BranchScale(dim, architecture.layer_scale, drop_path)
+        self.ls1 = BranchScale(dim, architecture.layer_scale, drop_path)  # "layer scale"; by default it does nothing
         self.norm2 = nn.LayerNorm(dim, eps=architecture.norm_eps)
         self.mlp = Mlp(dim, round(dim * architecture.mlp_ratio), dropout)
         self.ls2 = BranchScale(dim, architecture.layer_scale, drop_path)

@@ -27,7 +27,7 @@ class VisionTransformer(nn.Module):
     def add_layers(self, architecture: Architecture, num_classes: int, dropout: float, drop_path: float) -> None:
         dim, depth, patch_size = architecture.embed_dim, architecture.depth, architecture.patch_size
         self.patch_embed = ConvStem(architecture) if architecture.stem == "conv" else PatchEmbed(patch_size, dim)
-        self.cls_token = nn.Parameter(torch.zeros(1, 1, dim))  # belongs to no patch, and collects the answer
+        self.cls_token = nn.Parameter(torch.zeros(1, 1, dim))  # the class (CLS) token: it collects the answer
         self.pos_embed = nn.Parameter(torch.zeros(1, 1 + architecture.num_patches, dim))  # tells a token where it is
         self.pos_drop = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(

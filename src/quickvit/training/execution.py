@@ -4,6 +4,7 @@ The first update at each image size is a plain one. Then each fast path is tried
 fastest that gives the same result takes over. A path that fails or differs costs a few seconds, and nothing else.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,13 +13,13 @@ from typing import NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from quickvit.graphs import on_capture_stream
+from quickvit.graphs import on_stream
 from quickvit.memory import free_memory
 from quickvit.messages import first_line, notice
 from quickvit.training.batches import Batch
-from quickvit.training.fast_paths import GraphedUpdate, compiled
+from quickvit.training.fast_paths import GraphedUpdate, compiled, python_values
 from quickvit.training.loop import Update, Updater
-from quickvit.training.parallel import DDP_WARM_UPS, ParallelUpdate, fit_to_memory, rehearse
+from quickvit.training.parallel import COPIES_FOR_A_TRIAL, DDP_WARM_UPS, ParallelUpdate, fit_to_memory, rehearse
 from quickvit.training.retries import RetryingUpdate
 from quickvit.training.schedule import Schedule
 from quickvit.training.trial import Trial
@@ -47,7 +48,8 @@ class Execution:
     def __init__(self, updater: Updater, compile_setting: str, schedule: Schedule, updates_done: int) -> None:
         self.updater, self.compile_setting, self.processes = updater, compile_setting, updater.runtime.processes
         self.on_cuda = updater.runtime.device.type == "cuda"
-        self.has_fast_paths = self.on_cuda or compile_setting == "on"
+        self.stream = torch.cuda.Stream() if self.on_cuda else None
+        self.has_fast_paths = compile_setting == "on" or (self.on_cuda and compile_setting != "plain")
         self.batch_size = schedule.update_size // self.processes.size
         self.updates_left = schedule.updates_left_by_image_size(updates_done)
         self.image_size: int | None = None
@@ -64,16 +66,18 @@ class Execution:
     def __call__(self, batch: Batch, lr: float) -> tuple[Tensor, Tensor]:
         if self.has_fast_paths:
             batch = batch.padded(self.batch_size)  # they are made for one shape
-        if batch.image_size != self.image_size:
-            with self._set_up_for_cuda():
+        if batch.image_size == self.image_size and isinstance(self.fast, GraphedUpdate):
+            return self.fast(batch, lr)
+        with self._set_up_for_cuda():
+            if batch.image_size != self.image_size:
                 self._start_image_size(batch)
-        with self._set_up_for_cuda(is_needed=not isinstance(self.fast, GraphedUpdate)):
             assert self.plain
+            must_choose = self.has_fast_paths and not self.has_chosen
+            values_before = python_values(self.updater.objective) if must_choose else {}
             result = (self.fast or self.plain)(batch, lr)
             self.updater = self.plain.updater  # its micro-batches may have shrunk
-            if self.has_fast_paths and not self.has_chosen:
-                # Without retries, or the memory that the trial itself takes would shrink the micro-batches.
-                self._choose(self.plain if self.processes.size > 1 else self.updater.update, batch)
+            if must_choose:
+                self._choose(batch, values_before)
         return result
 
     def _start_image_size(self, batch: Batch) -> None:
@@ -84,32 +88,42 @@ class Execution:
         else:
             self.plain = ParallelUpdate(fit_to_memory(self.updater, batch) if self.on_cuda else self.updater)
 
-    def _choose(self, plain: Update, batch: Batch) -> None:
+    def _choose(self, batch: Batch, values_before: dict[str, object]) -> None:
+        # The trial runs without retries, or the memory that it takes itself would shrink the micro-batches.
+        plain = self.plain if isinstance(self.plain, ParallelUpdate) else self.updater.update
         trial, self.has_chosen = None, True
         try:
+            self._in_every_process(lambda: self._check_fit_for_trial(batch, values_before))
             trial = self._in_every_process(lambda: Trial(self.updater, batch))
-            is_finite = self._in_every_process(lambda: trial.run_reference(plain))
+            is_finite = self._in_every_process(partial(trial.run_reference, plain))
             self.has_chosen = all(self.processes.gather(is_finite))  # if not, a later batch must serve
             if self.has_chosen:
-                self._keep_fastest(trial, self._in_every_process(lambda: trial.seconds(plain)))
+                self._keep_fastest(trial, self._in_every_process(partial(trial.seconds, plain)))
         except Rejected as reason:
-            notice(f"No faster update could be tried ({reason}), so training goes on with plain ones.")
+            notice(f"No faster update can be used ({reason}), so training goes on with plain updates.")
+            if self.processes.size > 1:
+                self.plain = ParallelUpdate(self.updater)  # DDP cannot go on from an update that broke off
         finally:
             if trial:
                 trial.restore()
 
+    def _check_fit_for_trial(self, batch: Batch, values_before: dict[str, object]) -> None:
+        if changed := python_values(self.updater.objective).items() - values_before.items():
+            raise ValueError(f"{min(changed)[0]} changes with each pass; keep it in a buffer instead")
+        if self.on_cuda and self.processes.size > 1:
+            rehearse(self.updater, batch, COPIES_FOR_A_TRIAL)
+
     def _keep_fastest(self, trial: Trial, plain_seconds: float) -> None:
-        best, seconds = None, plain_seconds
-        if self.on_cuda and (graph_seconds := self._try(GRAPH, trial)) < seconds:
-            best, seconds = GRAPH, graph_seconds
+        graph_seconds = self._try(GRAPH, trial) if self.on_cuda else math.inf
+        best, seconds = (GRAPH, graph_seconds) if graph_seconds < plain_seconds else (None, plain_seconds)
+        is_asked_for = self.compile_setting == "on"
         is_long = seconds * self.updates_left[trial.batch.image_size] > SECONDS_TO_REPAY_COMPILING
-        if self.compile_setting == "on" or (self.compile_setting == "auto" and is_long):
+        if is_asked_for or (self.compile_setting == "auto" and is_long):
             notice("Compiling the update, which can take a minute.")
-            path = COMPILED_GRAPH if self.fast else COMPILED
-            compiled_seconds = self._try(path, trial)
-            if compiled_seconds < seconds or (self.fast and self.compile_setting == "on"):
+            path = COMPILED_GRAPH if graph_seconds < math.inf else COMPILED
+            if (compiled_seconds := self._try(path, trial)) < (math.inf if is_asked_for else seconds):
                 best, seconds = path, compiled_seconds
-            elif best and self._try(best, trial) == torch.inf:  # only one graph is kept at a time, to save memory
+            elif best and self._try(best, trial) == math.inf:  # only one graph is kept at a time, to save memory
                 best = None
         if best:
             notice(
@@ -129,7 +143,7 @@ class Execution:
         except Rejected as reason:
             notice(f"The update does not work as {path.name} here ({reason}). Nothing is lost.")
         self._drop_fast_path()
-        return torch.inf
+        return math.inf
 
     def _build(self, path: FastPath, trial: Trial) -> Update:
         trial.restore()
@@ -137,7 +151,7 @@ class Execution:
         if path.is_compiled:
             updater = self._in_every_process(lambda: compiled(updater))
             if is_parallel:  # the compiler runs at the first call, and may be missing on one machine
-                self._in_every_process(lambda: rehearse(updater, trial.batch))
+                self._in_every_process(lambda: rehearse(updater, trial.batch, copies=1))
         update = ParallelUpdate(updater) if is_parallel else updater.update
         if not path.is_graphed:
             return update
@@ -161,14 +175,14 @@ class Execution:
             free_memory()
 
     @contextmanager
-    def _set_up_for_cuda(self, is_needed: bool = True) -> Iterator[None]:
+    def _set_up_for_cuda(self) -> Iterator[None]:
         """Shapes repeat in training, so it pays to let cuDNN time its convolution kernels, and keep the best."""
-        if not (self.on_cuda and is_needed):
+        if not self.stream:
             yield
             return
         earlier, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
         try:
-            with on_capture_stream():
+            with on_stream(self.stream):
                 yield
         finally:
             torch.backends.cudnn.benchmark = earlier

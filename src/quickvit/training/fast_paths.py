@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from quickvit.graphs import capture, on_capture_stream
+from quickvit.graphs import capture
 from quickvit.model.layers import EncoderBlock
 from quickvit.model.stem import ConvStem
 from quickvit.training.batches import Batch
@@ -20,9 +20,8 @@ class GraphedUpdate:
         """The warm-up changes the weights, so the caller must put them back."""
         # A graph freezes every Python number, so the lr must be a tensor.
         self.batch, self.lr = example.map(torch.clone), torch.zeros((), device=example.frames.device)
-        with on_capture_stream():
-            for _ in range(warm_ups):
-                update(self.batch, self.lr)
+        for _ in range(warm_ups):
+            update(self.batch, self.lr)
         for group in optimizer.param_groups:
             group["capturable"] = True
         try:
@@ -40,10 +39,22 @@ class GraphedUpdate:
         return loss, grad_norm
 
 
+def python_values(objective: object) -> dict[str, object]:
+    """The layers' plain attributes. A fast path would freeze one that a forward pass changes, such as a counter."""
+    assert isinstance(objective, nn.Module)
+    return {
+        f"{type(module).__name__}.{name} in {place or 'the objective'}": value
+        for place, module in objective.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | str)
+    }
+
+
 def compiled(updater: Updater) -> Updater:
     """The compiler fuses small kernels, which saves trips to memory.
 
     The blocks are compiled one by one. They are alike, so that takes a fraction of the time that the whole model would.
+    Blocks that merge or prune are not alike, and are left as they are.
     """
     assert isinstance(updater.objective, nn.Module)
     torch.compiler.reset()  # code for an earlier image size would count against the compiler's limit

@@ -19,6 +19,7 @@ from quickvit.training.optimizer import parameters_of
 from quickvit.training.retries import HALVED
 
 DDP_WARM_UPS = 11  # DDP times its first ten updates, which a CUDA graph cannot record
+COPIES_TO_TRAIN, COPIES_FOR_A_TRIAL = 4, 10  # of the weights: gradients, running averages, DDP's buckets, outcomes
 # Buffers are constants here, so sending them before each pass would be a waste. Newer PyTorch has renamed the option.
 IS_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
 BUFFERS_STAY = {"forward_sync_buffers" if IS_RENAMED else "broadcast_buffers": False}
@@ -49,13 +50,13 @@ class ParallelUpdate:
         return replace(self.updater, objective=objective).update(batch, lr)
 
 
-def rehearse(updater: Updater, batch: Batch) -> None:
-    """One micro-batch in this process alone, beside the room that the optimiser, DDP and NCCL may still take.
+def rehearse(updater: Updater, batch: Batch, copies: int) -> None:
+    """One micro-batch in this process alone, beside room for NCCL and for this many more copies of the weights.
 
     A process that failed inside a real update would leave the others waiting for its gradients.
     """
     updater.optimizer.zero_grad()
-    later_bytes = 4 * sum(parameter.nbytes for parameter in parameters_of(updater.optimizer)) + 2**29
+    later_bytes = copies * sum(parameter.nbytes for parameter in parameters_of(updater.optimizer)) + 2**29
     reserved = torch.empty(later_bytes, dtype=torch.uint8, device=updater.runtime.device)
     micro_batch = batch[: updater.micro_batch_size]
     images = updater.augment(micro_batch)
@@ -68,5 +69,5 @@ def rehearse(updater: Updater, batch: Batch) -> None:
 def fit_to_memory(updater: Updater, batch: Batch) -> Updater:
     """With micro-batches that fit in every process."""
     limit = BatchLimit(updater.micro_batch_size, HALVED)
-    limit.run(lambda size: rehearse(replace(updater, micro_batch_size=size), batch))
+    limit.run(lambda size: rehearse(replace(updater, micro_batch_size=size), batch, COPIES_TO_TRAIN))
     return replace(updater, micro_batch_size=min(updater.runtime.processes.gather(limit.size)))

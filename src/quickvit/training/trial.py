@@ -80,11 +80,13 @@ class Trial:
 def difference(ours: Outcome, plain: Outcome) -> float:
     """The largest relative difference in the losses, the gradients and the changes to the weights."""
     pairs = [*zip(ours.readings, plain.readings, strict=True), *zip(ours.gradients, plain.gradients, strict=True)]
+    gaps = [((a - b).norm(), b.norm()) for a, b in pairs]
+    # Adam and Muon blow rounding noise up to the size of a step, so single weights may differ a lot. What must agree
+    # is the length of the step, and how far it goes along the gradient.
     for our_change, change, gradient in zip(ours.changes, plain.changes, plain.gradients, strict=True):
-        # Adam turns even the rounding noise in a gradient of zero into a full step, so a change counts by its gradient.
-        pairs.append((our_change * gradient, change * gradient))
-    gaps = torch.stack([(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in pairs])
-    return gaps.nan_to_num(nan=torch.inf).max().item()
+        gaps.append(((our_change.norm() - change.norm()).abs(), change.norm()))
+        gaps.append((((our_change - change) * gradient).sum().abs(), (change * gradient).abs().sum()))
+    return torch.stack([gap / size.clamp(min=1e-30) for gap, size in gaps]).nan_to_num(nan=torch.inf).max().item()
 
 
 def _flat(tensors: Iterable[Tensor]) -> Tensor:
