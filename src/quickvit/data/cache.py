@@ -26,7 +26,7 @@ from quickvit.files import atomic_write
 from quickvit.messages import notice, progress_bar
 from quickvit.settings import DataSettings
 
-VERSION = 1  # raise it when decoding changes, so that old entries are not used
+VERSION = 2  # raise it when decoding changes, so that old entries are not used
 ENTRY_NAME = re.compile(r"shelf-[0-9a-f]{16}")
 SYNC_BYTES = 2**26
 DISK_RESERVE = 2 * 10**9  # bytes left free for checkpoints
@@ -72,7 +72,7 @@ def _inspect(view: View, pixels_file: Path | None, job: tuple[int, list[str]]) -
             continue
         kept, row = view.cut(photo.image), first_row + index
         is_stored = pixels_file and _write_row(pixels_file, row, kept.tobytes())
-        facts[index] = describe(photo, kept if view.whole_frame else None, row if is_stored else -1)
+        facts[index] = describe(path, photo, kept if view.whole_frame else None, row if is_stored else -1)
     return facts, problems
 
 

@@ -5,6 +5,7 @@ import zlib
 import numpy as np
 from PIL import Image
 
+from quickvit.data.identity import HASH_BYTES, file_digest, perceptual_hash
 from quickvit.data.image import Photo
 
 THUMBNAIL_SIDE = 12
@@ -17,7 +18,9 @@ FACTS = np.dtype(
         ("deep_range", "f4", 2),  # NaN for an 8-bit photo
         ("has_floats", "?"),
         ("moments", "f4", (3, 2)),  # for each colour, the mean of the values and of their squares
-        ("checksum", "u4"),
+        ("checksum", "u4"),  # of a small grey copy; runs from format 1 know their photos by it
+        ("digest", "i8"),
+        ("hash", "u1", HASH_BYTES),
         ("thumbnail", "u1", THUMBNAIL_SIDE**2),
     ]
 )
@@ -29,7 +32,7 @@ def _moments(frame: Image.Image) -> np.ndarray:
     return np.fromiter(sample.histogram(), np.int64, 768).reshape(3, 256) @ POWERS / sample.width**2
 
 
-def describe(photo: Photo, frame: Image.Image | None, row: int) -> tuple[object, ...]:
+def describe(path: str, photo: Photo, frame: Image.Image | None, row: int) -> tuple[object, ...]:
     """A record of FACTS, without its key. Only training photos have a `frame`, and need their moments."""
     moments = _moments(frame) if frame else 0
     grey = photo.image.convert("L")
@@ -38,4 +41,5 @@ def describe(photo: Photo, frame: Image.Image | None, row: int) -> tuple[object,
     whole = (0, 0, grey.width / across, grey.height / down)  # reducing rounds the size up
     thumbnail = np.frombuffer(small.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR, whole).tobytes(), np.uint8)
     checksum = zlib.crc32(small.tobytes())
-    return 0, row, photo.native_size, photo.deep_range or np.nan, photo.has_floats, moments, checksum, thumbnail
+    identity = checksum, file_digest(path), perceptual_hash(small, whole)
+    return 0, row, photo.native_size, photo.deep_range or np.nan, photo.has_floats, moments, *identity, thumbnail

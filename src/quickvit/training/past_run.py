@@ -43,5 +43,5 @@ class PastRun:
         records = []
         for index in np.random.default_rng(0).permutation(len(paths))[:SAMPLED_PHOTOS]:
             with suppress(UnreadableImage):
-                records.append(describe(self.view.decode(paths[index]), None, -1))
+                records.append(describe(paths[index], self.view.decode(paths[index]), None, -1))
         return self.trained_on(np.array(records, FACTS)).sum() / max(1, len(records))
