@@ -6,10 +6,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from quickvit.checkpoint import Checkpoint, is_checkpoint, read_tensors
+from quickvit.checkpoint import Checkpoint, is_checkpoint
 from quickvit.data.preprocess import Preprocessing
 from quickvit.messages import UserError, first_line, require
 from quickvit.pretrained.layouts import check_supported, read_backbone
+from quickvit.tensor_files import read_tensors
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")

@@ -8,11 +8,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from quickvit.checkpoint import Checkpoint, write_tensors
+from quickvit.checkpoint import Checkpoint
 from quickvit.files import write_text
 from quickvit.memory import copy_to_host
 from quickvit.messages import UserError, notice, require
 from quickvit.processes import ProcessGroup
+from quickvit.tensor_files import write_tensors
 from quickvit.training.state import EpochRecord
 from quickvit.training.writer import BackgroundWriter
 
