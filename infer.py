@@ -9,7 +9,7 @@ sys.path.insert(0, str(Path(__file__).with_name("src")))  # so that a clone runs
 
 from quickvit import Prediction
 from quickvit.commands import infer
-from quickvit.commands.console import run_script
+from quickvit.commands.console import output_has_reader, run_script
 
 
 def main() -> int:
@@ -31,6 +31,8 @@ def main() -> int:
             all_read &= isinstance(result, Prediction)
             for output in outputs:
                 output(result)
+            if len(outputs) == 1 and not output_has_reader():  # `| head` has seen enough, and no file is waiting
+                return 1
     return 0 if all_read else 1
 
 

@@ -1,12 +1,15 @@
+import hashlib
 import json
 import os
 import socket
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import timm
 import torch
@@ -98,28 +101,90 @@ def test_anything_else_is_refused_by_name_before_any_output(clone, data, layout,
     assert not Path("weights").exists()
 
 
-class NoSuchModel(BaseHTTPRequestHandler):
+class Hub(BaseHTTPRequestHandler):
+    """Serves the files in model/, once it has given each of the server's `failures`."""
+
     def do_HEAD(self):
-        self.send_response(404)
-        self.send_header("X-Error-Code", "RepoNotFound")
-        self.send_header("Content-Length", "0")
+        file = Path("model", self.path.rpartition("/")[2])
+        status, code = (200, "") if file.is_file() else (404, "EntryNotFound")
+        if self.server.failures:
+            status, code = self.server.failures.pop()
+        body = file.read_bytes() if status == 200 else b""
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
+        return body
 
-    do_GET = do_HEAD
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *args):
+        pass
 
 
-@pytest.mark.parametrize(("online", "message"), [(True, "has no model some/model"), (False, "Check the network")])
-def test_an_unknown_id_or_no_network(clone, data, online, message):
-    with ThreadingHTTPServer(("127.0.0.1", 0), NoSuchModel) as hub, socket.socket() as silent:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        silent.bind(("127.0.0.1", 0))
-        port = hub.server_port if online else silent.getsockname()[1]
-        env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": "hub", "HF_HUB_OFFLINE": "0"}
-        command = [sys.executable, *clone.argv("train", pretrained="some/model")]
-        done = subprocess.run(command, env=env | {"NO_PROXY": "127.0.0.1"}, capture_output=True, text=True)
-        hub.shutdown()
-    Outcome(done.returncode, done.stdout, done.stderr).fails_with(message)
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    publish("timm-vit")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.failures, address = [], f"http://127.0.0.1:{server.server_port}"
+        for name, value in {
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setattr(time, "sleep", lambda seconds: None)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [
+        (404, "RepoNotFound", "has no model some/model"),
+        (401, "GatedRepo", "some/model is a gated model"),
+        (403, "GatedRepo", "some/model is a gated model"),
+        (429, "", "limiting your requests (429)"),
+        (502, "", "server is failing (502)"),
+    ],
+)
+def test_each_refusal_of_the_hub_has_its_own_cause(clone, hub, status, code, message):
+    hub.failures = [(status, code)] * 50
+    clone.run("train", pretrained="some/model").fails_with(message)
     assert not Path("weights").exists()
+
+
+@pytest.mark.parametrize("status", [429, 502])
+def test_a_passing_failure_of_the_hub_is_retried(hub, status):
+    hub.failures = [(status, "")] * 4
+    assert load_pretrained("some/model").architecture.depth == 2
+
+
+def test_a_hub_model_with_no_weights_or_no_place_to_go(clone, hub):
+    Path("hub").touch()
+    clone.run("train", pretrained="some/model").fails_with("Not a directory", "HF_HUB_CACHE")
+    for file in ("hub", "model/model.safetensors", "model/pytorch_model.bin"):
+        os.remove(file)
+    clone.run("train", pretrained="some/model").fails_with("holds no model.safetensors or pytorch_model.bin")
+
+
+def test_no_network(clone, data):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        env = os.environ | {"HF_ENDPOINT": address, "HF_HOME": "hub", "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
+        command = [sys.executable, *clone.argv("train", pretrained="some/model")]
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+    Outcome(done.returncode, done.stdout, done.stderr).fails_with("Check the network")
+    assert "Retrying" not in done.stderr and not Path("weights").exists()
 
 
 @pytest.mark.parametrize("preset", ["probe", "finetune", "finetune-reference"])

@@ -14,6 +14,13 @@ IS_FIRST_PROCESS = os.environ.get("RANK", "0") == "0"  # under torchrun, only on
 OUT_OF_MEMORY = (
     "the GPU is out of memory. Stop other programs on it (nvidia-smi lists them), or use a smaller model or image_size."
 )
+OUT_OF_RAM = (
+    "this machine is out of memory (RAM). Close other programs, raise any memory limit (ulimit -v, docker --memory), "
+    "or use a smaller model, image_size or batch_size."
+)
+RAM_ERROR = re.compile(  # in the words of PyTorch, C++, ONNX Runtime, the system, and its loader of libraries
+    r"DefaultCPUAllocator|bad.alloc|Could not allocate bytes|Cannot allocate memory|failed to map segment"
+)
 
 
 class UserError(Exception):
@@ -54,10 +61,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     return bool(re.search("OutOfMemory|out of memory|_ALLOC(ATION)?_FAILED", repr(error)))
 
 
+def is_out_of_ram(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(RAM_ERROR.search(str(error)))
+
+
 def require(module: str, purpose: str, install: str | None = None) -> ModuleType:
     """Import a package that only one feature needs. `install` names all that it needs, if that is more than one."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        if is_out_of_ram(error):
+            raise
         package = (error.name or module).partition(".")[0].replace("_", "-")
         raise UserError(f"{purpose} needs {package}. Run: pip install {install or package}") from error

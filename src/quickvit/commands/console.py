@@ -1,20 +1,23 @@
 """What all the commands share: argument errors and failures come out as one sentence."""
 
 import argparse
+import errno
 import os
 import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
+from quickvit.files import SaveError, cause_and_remedy
 from quickvit.messages import (
     OUT_OF_MEMORY,
+    OUT_OF_RAM,
     Stopped,
     UserError,
-    first_line,
     is_out_of_memory,
+    is_out_of_ram,
     notice,
     printable,
     suggestion,
@@ -64,8 +67,41 @@ def model_changes(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in NEED_NO_TRAINING}
 
 
+class Stream:
+    """Standard output or error. Once its reader has left, as `head` does, the command goes on and writes its files."""
+
+    def __init__(self, stream: TextIO, title: str) -> None:
+        self.stream, self.title, self.has_reader = stream, title, True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(self.stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self.stream.flush)
+
+    def _attempt(self, action: Callable[..., object], *args: str) -> None:
+        try:
+            action(*args)
+        except OSError as error:
+            self.has_reader = False
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self.stream.fileno())
+            if error.errno not in (errno.EPIPE, errno.EINVAL):  # Windows reports a closed pipe as EINVAL
+                raise SaveError(error.errno, error.strerror, self.title) from error
+
+
+def output_has_reader() -> bool:
+    return getattr(sys.stdout, "has_reader", True)
+
+
 def run_script(main: Callable[[], int | None]) -> NoReturn:
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if not isinstance(sys.stdout, Stream):  # the `quickvit` command runs a script that comes here again
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        sys.stdout, sys.stderr = Stream(sys.stdout, "standard output"), Stream(sys.stderr, "standard error")
     warnings.filterwarnings("ignore", module="PIL")  # they name no file, and we report what matters ourselves
     try:
         status = main() or 0
@@ -75,20 +111,26 @@ def run_script(main: Callable[[], int | None]) -> NoReturn:
         status = 130
     except KeyboardInterrupt:
         status = _say("Interrupted.", 130)
-    except UserError as error:
-        status = _say(f"error: {error}", 1)
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
+    except Exception as error:
+        if not (sentence := _explain(error)):
             raise
-        status = _say(f"error: {OUT_OF_MEMORY}", 1)  # where fewer photos at a time would not help
-    except BrokenPipeError:  # `| head` has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 1
-    except OSError as error:
-        status = _say(
-            f"error: {error.strerror or first_line(error)}{f': {error.filename}' if error.filename else ''}.", 1
-        )
+        status = _say(f"error: {sentence}", 1)
     sys.exit(status)
+
+
+def _explain(error: Exception) -> str | None:
+    """None for a bug, which keeps its traceback."""
+    if isinstance(error, UserError | SaveError):
+        return str(error)
+    if is_out_of_ram(error):
+        return OUT_OF_RAM
+    if isinstance(error, RuntimeError) and is_out_of_memory(error):
+        return OUT_OF_MEMORY  # where fewer photos at a time would not help
+    if isinstance(error, OSError):
+        return (
+            f"could not use {error.filename}: {cause_and_remedy(error)}" if error.filename else cause_and_remedy(error)
+        )
+    return None
 
 
 def _say(text: str, status: int) -> int:

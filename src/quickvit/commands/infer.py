@@ -1,9 +1,7 @@
 """infer.py's arguments, and the forms that its answers take."""
 
 import argparse
-import csv
 import gc
-import io
 import json
 import os
 from collections import Counter
@@ -16,9 +14,10 @@ import numpy as np
 from PIL import Image
 
 from quickvit.commands.console import Parser, model_changes
+from quickvit.data.findings import Findings
 from quickvit.data.image import UnreadableImage
-from quickvit.data.walk import walk
-from quickvit.files import atomic_write
+from quickvit.data.tree import photo_tree
+from quickvit.files import atomic_write, write_csv
 from quickvit.inference.predictor import Classifier, Prediction
 from quickvit.messages import UserError, notice, printable
 
@@ -62,7 +61,10 @@ def load_classifier(args: argparse.Namespace) -> Classifier:
 def find_photos(paths: list[str]) -> list[str]:
     photos = []
     for path in paths:
-        found = list(walk(path, Counter()).all_photos()) if os.path.isdir(path) else [path]
+        findings = Findings()
+        found = list(photo_tree(path, findings).all_photos()) if os.path.isdir(path) else [path]
+        if masks := findings.left_out:
+            notice(f"Masks left out: {len(masks):,}, such as {masks[0][0]}. To classify one, name the file itself.")
         if not found:
             notice(f"There are no photos in {path}.")
         photos += found
@@ -85,29 +87,19 @@ def print_json(result: Result) -> None:
         print(json.dumps({"path": result.source, "error": result.reason}))
 
 
-def spreadsheet_text(text: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running a name such as =1+1 as a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
-
-
 @contextmanager
 def csv_output(path: Path, ranks: int) -> Iterator[Output]:
-    with atomic_write(path) as file:
-        # The byte-order mark is how Excel knows that the names are UTF-8.
-        text = io.TextIOWrapper(file, "utf-8-sig", errors="backslashreplace", newline="", write_through=True)
-        writer = csv.writer(text)
-        runners_up = [f"{column}_{rank}" for rank in range(2, ranks + 1) for column in ("label", "probability")]
-        writer.writerow(["path", "label", "probability", *runners_up, "error"])
+    runners_up = [f"{column}_{rank}" for rank in range(2, ranks + 1) for column in ("label", "probability")]
+    with write_csv(path, ["path", "label", "probability", *runners_up, "error"]) as write_row:
 
         def write(result: Result) -> None:
             if isinstance(result, Prediction):
                 cells = [cell for name, share in result.top(ranks) for cell in (name, f"{share:.6f}")]
-                writer.writerow(map(spreadsheet_text, [str(result.path), *cells, ""]))
+                write_row([str(result.path), *cells, ""])
             else:
-                writer.writerow(map(spreadsheet_text, [str(result.source), *[""] * 2 * ranks, result.reason]))
+                write_row([str(result.source), *[""] * 2 * ranks, result.reason])
 
         yield write
-        text.detach()
 
 
 def painter(classifier: Classifier, kind: str, rollout: bool = False) -> Callable[[np.ndarray], Image.Image] | None:
@@ -125,7 +117,6 @@ def picture_output(classifier: Classifier, kind: str, folder: Path, rollout: boo
         raise UserError(f"--{kind} needs the .pth checkpoint, not an exported model. Name it with --weights.")
     if folder.suffix.lower() in (".png", ".jpg") and not folder.is_dir():
         raise UserError(f"--{kind} takes a folder, in which each photo gets a picture. Try --{kind} pictures.")
-    folder.mkdir(parents=True, exist_ok=True)
     used: Counter[str] = Counter()
 
     def save(result: Result) -> None:
@@ -133,10 +124,10 @@ def picture_output(classifier: Classifier, kind: str, folder: Path, rollout: boo
             stem = os.fsencode(Path(result.path).stem)[:200].decode(errors="ignore")
             used[stem.casefold()] += 1  # cat/1.jpg and dog/1.jpg both get a picture
             number = f"-{count}" if (count := used[stem.casefold()]) > 1 else ""
-            paint(classifier.view.pixels(result.path)).save(
-                file := folder / f"{stem}.{kind}{number}.png", compress_level=1
-            )
+            picture = paint(classifier.view.pixels(result.path))
+            with atomic_write(path := folder / f"{stem}.{kind}{number}.png") as file:
+                picture.save(file, "PNG", compress_level=1)
             if number:
-                notice(f"{file} shows {result.path}.")
+                notice(f"{path} shows {result.path}.")
 
     return save

@@ -1,8 +1,10 @@
 """What a user should know about their folder, and when it is too broken to go on."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from quickvit.data.walk import Folder
 from quickvit.messages import UserError, printable
 
 SHOWN_FILES = 10
@@ -15,6 +17,20 @@ class Findings:
     left_out: list[tuple[str, str]] = field(default_factory=list)  # a path, and why
     suspect: list[tuple[str, str]] = field(default_factory=list)  # kept, but worth a look
     other_files: Counter[str] = field(default_factory=Counter)
+    left_out_folders: dict[str, Folder] = field(default_factory=dict)  # what the folders in `left_out` hold
+
+    def leave_out_folder(self, folder: Folder, reason: str) -> None:
+        self.left_out.append((folder.path, reason))
+        self.left_out_folders[folder.path] = folder
+
+    def left_out_photos(self) -> Iterator[tuple[str, str]]:
+        """Each photo once, with the first reason given for it or for its folder."""
+        reasons: dict[str, str] = {}
+        for path, reason in self.left_out:
+            folder = self.left_out_folders.get(path)
+            for photo in folder.all_photos() if folder else [path]:
+                reasons.setdefault(photo, reason)
+        return iter(reasons.items())
 
     def describe(self, complete: bool = False) -> list[str]:
         lines = list(self.remarks)
@@ -23,10 +39,19 @@ class Findings:
             lines.append(f"Not photos: {', '.join(f'{count:,} {extension}' for extension, count in kinds)}.")
         for title, files in (("Left out", self.left_out), ("Kept, but worth a look", self.suspect)):
             if files:
-                shown = files if complete else files[:SHOWN_FILES]
-                lines.append(f"{title} ({len(files):,}{'' if len(shown) == len(files) else ', the first ten shown'}):")
+                listed = files if complete or len(files) <= SHOWN_FILES else _one_a_reason(files)
+                shown = listed if complete else listed[:SHOWN_FILES]
+                lines.append(f"{title} ({len(files):,}{'' if shown == listed else ', the first ten shown'}):")
                 lines += [f"    {path}: {reason}" for path, reason in shown]
         return [printable(line) for line in lines]
+
+
+def _one_a_reason(files: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """So that a thousand masks do not hide the one damaged photo."""
+    paths: dict[str, list[str]] = {}
+    for path, reason in files:
+        paths.setdefault(reason, []).append(path)
+    return [(f"{first} and {len(more):,} more" if more else first, reason) for reason, (first, *more) in paths.items()]
 
 
 def check_readable(split: str, paths: list[str], problems: dict[str, str]) -> None:

@@ -2,11 +2,14 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from quickvit.data.doubts import DATA_NAME, check_is_a_split, check_not_a_repository, is_evidently_a_class
 from quickvit.data.findings import Findings
 from quickvit.data.names import clean, find_class, group_by_file_name, looks_labelled
-from quickvit.data.walk import Folder, walk
+from quickvit.data.tree import photo_tree
+from quickvit.data.walk import Folder
 from quickvit.messages import UserError, suggestion
 
 SPLIT_NAME = re.compile(
@@ -35,30 +38,36 @@ class Layout:
     splits: dict[str, list[Sample]]  # train, and perhaps val and test
 
 
-def scan_training_folder(root: str, findings: Findings) -> Layout:
+def scan_training_folder(root: str, findings: Findings, exclude: Sequence[str] = ()) -> Layout:
     expected = EXPECTED_LAYOUT.format(root=root.rstrip("/"))
     if not os.path.isdir(root):
         raise UserError(f"there is no folder {root}. {expected}")
-    splits = _find_splits(_unwrap(walk(root, findings.other_files), [], findings), findings)
+    splits = _find_splits(_unwrap(photo_tree(root, findings, exclude), [], findings), findings)
     train = splits.pop("train")
     groups = _group_by_class(train, [], findings) or {}
     if len(groups) < 2:
-        raise UserError(f"{_why_too_few_classes(train, list(groups))}. {expected}")
+        excluded = f" after --exclude {' '.join(exclude)}" if exclude else ""
+        raise UserError(f"{_why_too_few_classes(train, list(groups))}{excluded}. {expected}")
     classes = sorted(groups)
     layout = Layout(classes, {"train": _label(groups, classes, train.path)})
     for split, folder in splits.items():
         if labelled := _group_by_class(folder, classes, findings):
             layout.splits[split] = _label(labelled, classes, folder.path)
         else:
-            findings.left_out.append((folder.path, "its photos have no labels"))
+            findings.leave_out_folder(folder, "its photos have no labels")
     return layout
 
 
 def scan_labelled_folder(root: str, classes: list[str], findings: Findings) -> list[Sample]:
-    """The photos of one split, labelled with a trained model's classes."""
+    """The photos of one split or of one class, labelled with a trained model's classes."""
     if not os.path.isdir(root):
         raise UserError(f"there is no folder {root}. Name one that holds class folders, such as data/val.")
-    folder = _unwrap(walk(root, findings.other_files), classes, findings)
+    top = photo_tree(root, findings)
+    label = find_class(clean(os.path.basename(os.path.abspath(root))), classes)
+    if label is not None and not top.is_empty and not _holds_classes(top, classes):
+        findings.remarks.append(f"Every photo counts as {classes[label]}, which is the folder's name.")
+        return [(path, label) for path in top.all_photos()]
+    folder = _unwrap(top, classes, findings)
     for subfolder in reversed(folder.subfolders):
         if _split_of(subfolder) and subfolder.subfolders and find_class(clean(subfolder.name), classes) is None:
             raise UserError(f"{root} holds splits, not classes. Name one of them, such as {subfolder.path}.")
@@ -70,6 +79,12 @@ def scan_labelled_folder(root: str, classes: list[str], findings: Findings) -> l
 def _split_of(folder: Folder) -> str | None:
     match = SPLIT_NAME.fullmatch(folder.name.strip())
     return match.lastgroup if match else None
+
+
+def _holds_classes(folder: Folder, classes: list[str]) -> bool:
+    """Whether a folder below it is named after one of these classes."""
+    below = (inner for subfolder in folder.subfolders for inner in subfolder.all_folders())
+    return any(find_class(clean(inner.name), classes) is not None for inner in below)
 
 
 def _unwrap(folder: Folder, classes: list[str], findings: Findings) -> Folder:
@@ -94,7 +109,9 @@ def _without_annotations(folder: Folder, findings: Findings) -> Folder:
     kept = [inner for inner in folder.subfolders if not ANNOTATIONS_NAME.fullmatch(inner.name)]
     if len(kept) != 1 or not PHOTOS_NAME.fullmatch(kept[0].name):
         return folder
-    findings.left_out += [(inner.path, "it holds annotations") for inner in folder.subfolders if inner is not kept[0]]
+    for inner in folder.subfolders:
+        if inner is not kept[0]:
+            findings.leave_out_folder(inner, "it holds annotations")
     return Folder(folder.path, folder.photos, kept)
 
 
@@ -131,25 +148,49 @@ def _find_splits(top: Folder, findings: Findings) -> dict[str, Folder]:
     else:
         is_split = bool(train and len(named) > 1 and (train.subfolders or looks_labelled(train.photos)))
     if is_split:
-        findings.left_out += [(folder.path, "it is not train, val or test") for folder in others]
+        for folder in others:
+            findings.leave_out_folder(folder, "it is not train, val or test")
         findings.left_out += [(path, "it is outside train, val and test") for path in top.photos]
         return named
+    return _splits_among_classes(top, others, named)
 
-    for folder in others:
-        if {"train", "val"} <= (inner := set(map(_split_of, folder.subfolders))) or {"train", "test"} <= inner:
+
+def _splits_among_classes(top: Folder, others: list[Folder], named: dict[str, Folder]) -> dict[str, Folder]:
+    """With no training split, `top` holds the class folders. Those in `named` have a split's name."""
+    for folder in (inner for other in others for inner in other.all_folders()):
+        if "train" in (inside := set(map(_split_of, folder.subfolders))) and inside & {"val", "test"}:
             raise UserError(f"{folder.path} is a data set of its own, not a class. Pass --data-dir {folder.path}.")
-    # These are class folders. Among them `train` is a class, and so is `test` where it is needed to make two.
-    classes = [*others, *([named.pop("train")] if train else [])]
+    classes = [*others, *([named.pop("train")] if "train" in named else [])]
+    if len(classes) == 1 and named and DATA_NAME.fullmatch(classes[0].name):
+        return {**named, "train": classes[0]}  # images beside validation_images
+
+    is_all_classes = _split_of(Folder(os.path.abspath(top.path))) == "train"  # how a user settles any doubt
+    if len(classes) > 1 and not is_all_classes:
+        check_not_a_repository(top, classes)
+    unlabelled = {split: folder for split, folder in named.items() if not _has_labels(folder, classes)}
+    for split, folder in unlabelled.items():
+        if is_all_classes or is_evidently_a_class(folder, classes):
+            classes.append(named.pop(split))
     if len(classes) == 1 and not top.photos:
-        return {"train": top}
+        return {"train": top}  # it takes `test` to make two classes
+    for split, folder in named.items():
+        if split in unlabelled and len(classes) > 1:
+            check_is_a_split(folder, split, classes)
     return {**named, "train": Folder(top.path, top.photos, classes, top.empty_subfolders)}
+
+
+def _has_labels(folder: Folder, class_folders: list[Folder]) -> bool:
+    classes = [clean(inner.name) for inner in class_folders]
+    names = _group_by_class(folder, classes, Findings()) or {}
+    return any(find_class(name, classes) is not None for name in names)
 
 
 def _group_by_class(folder: Folder, classes: list[str], findings: Findings) -> dict[str, list[str]] | None:
     """A split's photos by class name, or None if they have no labels. `classes` is empty for the training split."""
     folder = _unwrap(folder, classes, findings)
     subfolders = folder.subfolders
-    findings.left_out += [(path, "it holds no photos") for path in folder.empty_subfolders]
+    for path in folder.empty_subfolders:
+        findings.leave_out_folder(Folder(path), "it holds no photos")
     is_known = any(find_class(clean(subfolder.name), classes) is not None for subfolder in subfolders)
     if len(subfolders) > 1 or is_known or (subfolders and not classes and not looks_labelled(folder.photos)):
         findings.left_out += [(path, "it is in no class folder") for path in folder.photos]
@@ -172,7 +213,8 @@ def _group_by_class(folder: Folder, classes: list[str], findings: Findings) -> d
     name, paths = next(iter(groups.items()))
     findings.remarks.append(f"Classes in {folder.path} come from file names: {os.path.basename(paths[0])} is {name}.")
     findings.left_out += [(path, "its name holds no class") for path in unnamed]
-    findings.left_out += [(subfolder.path, "the classes here come from file names") for subfolder in subfolders]
+    for subfolder in subfolders:
+        findings.leave_out_folder(subfolder, "the classes here come from file names")
     return groups
 
 

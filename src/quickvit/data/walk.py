@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from quickvit.data.image import open_image
@@ -32,13 +32,27 @@ class Folder:
     def name(self) -> str:
         return os.path.basename(self.path)
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.photos or self.subfolders)
+
+    def all_folders(self) -> Iterator["Folder"]:
+        yield self
+        for subfolder in self.subfolders:
+            yield from subfolder.all_folders()
+
     def all_photos(self) -> Iterator[str]:
         yield from self.photos
         for subfolder in self.subfolders:
             yield from subfolder.all_photos()
 
 
-def walk(path: str, other_files: Counter[str], ancestors: tuple[str, ...] = ()) -> Folder:
+def walk(
+    path: str,
+    other_files: Counter[str],
+    is_excluded: Callable[[str], bool] = lambda _: False,
+    ancestors: tuple[str, ...] = (),
+) -> Folder:
     """List a folder in name order, following links, and count by extension the files that are not photos."""
     folder = Folder(path)
     real_path = os.path.realpath(path)
@@ -54,11 +68,16 @@ def walk(path: str, other_files: Counter[str], ancestors: tuple[str, ...] = ()) 
             continue
         child = prefix + name
         if is_dir:
-            subfolder = walk(child, other_files, (*ancestors, real_path))
-            if subfolder.photos or subfolder.subfolders:
-                folder.subfolders.append(subfolder)
-            else:
+            try:
+                subfolder = walk(child, other_files, is_excluded, (*ancestors, real_path))
+            except UserError:
+                if not is_excluded(child):  # an excluded folder need not be readable
+                    raise
+                subfolder = Folder(child)
+            if subfolder.is_empty:
                 folder.empty_subfolders.append(child)
+            else:
+                folder.subfolders.append(subfolder)
         elif is_file or not os.path.exists(child):  # a broken link is a photo to report; a pipe would hang the read
             extension = name[name.rfind(".") :].lower() if "." in name else ""
             is_other = extension in SIDECAR_EXTENSIONS or extension in RAW_EXTENSIONS
