@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,14 +42,12 @@ def read_tensors(path: Path) -> Any:
 
 
 def _check_file(path: Path) -> None:
-    try:
-        path.stat()  # unlike is_file(), this tells a missing file from one in a folder that we may not enter
-    except (FileNotFoundError, NotADirectoryError) as error:
-        raise UserError(
-            f"there is no checkpoint at {path}. Train one first, or name another with --weights."
-        ) from error
-    if not path.is_file():
+    if path.is_dir():
         raise UserError(f"{path} is a folder. Name the file, such as {path / 'best.pth'}.")
+    if not path.is_file():
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.stat()  # raises if the file is only out of sight, in a folder that we may not enter
+        raise UserError(f"there is no checkpoint at {path}. Train one first, or name another with --weights.")
     with path.open("rb") as file:
         if not b"PK".startswith(file.read(2)):
             raise UserError(f"{path} is not a quickvit checkpoint, nor any file that torch.save writes today.")

@@ -8,6 +8,7 @@ from quickvit.data.walk import Folder
 from quickvit.messages import UserError, printable
 
 SHOWN_FILES = 10
+MANY_FILES = 20
 MAX_UNREADABLE = 0.05
 
 
@@ -39,19 +40,23 @@ class Findings:
             lines.append(f"Not photos: {', '.join(f'{count:,} {extension}' for extension, count in kinds)}.")
         for title, files in (("Left out", self.left_out), ("Kept, but worth a look", self.suspect)):
             if files:
-                listed = files if complete or len(files) <= SHOWN_FILES else _one_a_reason(files)
+                listed = files if complete else _condensed(files)
                 shown = listed if complete else listed[:SHOWN_FILES]
                 lines.append(f"{title} ({len(files):,}{'' if shown == listed else ', the first ten shown'}):")
                 lines += [f"    {path}: {reason}" for path, reason in shown]
         return [printable(line) for line in lines]
 
 
-def _one_a_reason(files: list[tuple[str, str]]) -> list[tuple[str, str]]:
-    """So that a thousand masks do not hide the one damaged photo."""
-    paths: dict[str, list[str]] = {}
+def _condensed(files: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Many files with one reason share a line, so that a thousand masks do not hide the one damaged photo."""
+    by_reason: dict[str, list[str]] = {}
     for path, reason in files:
-        paths.setdefault(reason, []).append(path)
-    return [(f"{first} and {len(more):,} more" if more else first, reason) for reason, (first, *more) in paths.items()]
+        by_reason.setdefault(reason, []).append(path)
+    return [
+        (name, reason)
+        for reason, paths in by_reason.items()
+        for name in ([f"{paths[0]} and {len(paths) - 1:,} more"] if len(paths) > MANY_FILES else paths)
+    ]
 
 
 def check_readable(split: str, paths: list[str], problems: dict[str, str]) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quickvit.data.doubts import DATA_NAME, check_is_a_split, check_not_a_repository, is_evidently_a_class
+from quickvit.data.doubts import DATA_NAME, IF_CLASSES, check_is_a_split, check_not_a_repository, is_evidently_a_class
 from quickvit.data.findings import Findings
 from quickvit.data.names import clean, find_class, group_by_file_name, looks_labelled
 from quickvit.data.tree import photo_tree
@@ -152,10 +152,12 @@ def _find_splits(top: Folder, findings: Findings) -> dict[str, Folder]:
             findings.leave_out_folder(folder, "it is not train, val or test")
         findings.left_out += [(path, "it is outside train, val and test") for path in top.photos]
         return named
-    return _splits_among_classes(top, others, named)
+    return _splits_among_classes(top, others, named, findings)
 
 
-def _splits_among_classes(top: Folder, others: list[Folder], named: dict[str, Folder]) -> dict[str, Folder]:
+def _splits_among_classes(
+    top: Folder, others: list[Folder], named: dict[str, Folder], findings: Findings
+) -> dict[str, Folder]:
     """With no training split, `top` holds the class folders. Those in `named` have a split's name."""
     for folder in (inner for other in others for inner in other.all_folders()):
         if "train" in (inside := set(map(_split_of, folder.subfolders))) and inside & {"val", "test"}:
@@ -176,6 +178,7 @@ def _splits_among_classes(top: Folder, others: list[Folder], named: dict[str, Fo
     for split, folder in named.items():
         if split in unlabelled and len(classes) > 1:
             check_is_a_split(folder, split, classes)
+            findings.remarks.append(f"{folder.path} is taken as a test split. If it is a class, {IF_CLASSES}")
     return {**named, "train": Folder(top.path, top.photos, classes, top.empty_subfolders)}
 
 
