@@ -1,22 +1,24 @@
-"""The one decode function: any photo file in, upright 8-bit RGB out."""
+"""The one decode function: any photo file in, upright 8-bit sRGB out."""
 
 import math
 import os
 import threading
-from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import IO, Any, NamedTuple
 
-import numpy as np
 from PIL import ExifTags, Image
+from PIL.ImageFile import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
-from quickvit.messages import UserError, first_line, require
+from quickvit.data.deep import ValueRange, read_deep, to_8_bits, usual_range
+from quickvit.data.formats import open_image
+from quickvit.data.profiles import srgb_transform
+from quickvit.data.repair import repaired
+from quickvit.data.transparency import on_background
+from quickvit.messages import UserError, first_line, is_out_of_memory
 
 MAX_PIXELS = 300_000_000
 HUGE_PIXELS = 40_000_000
-# An allow-list, since Pillow would also hand PostScript named .jpg to an interpreter. MPO counts as JPEG.
-FORMATS = ["JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000"]
-DEEP_MODES = ("I", "F")  # grey with more than 8 bits: I, I;16, I;16B and F
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -28,7 +30,6 @@ UPRIGHT = {
 }
 
 Source = str | os.PathLike[str] | Image.Image
-ValueRange = tuple[float, float]
 
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)  # Pillow's own limit refuses phone photos
@@ -48,7 +49,7 @@ class UnreadableImage(UserError):
 class Photo(NamedTuple):
     image: Image.Image
     native_size: tuple[int, int]
-    deep_range: ValueRange | None  # the darkest and brightest raw values, if they have more than 8 bits
+    deep_range: ValueRange | None  # the darkest and brightest raw values but for strays, if they have over 8 bits
     has_floats: bool
 
 
@@ -56,53 +57,71 @@ def read_photo(source: Source, min_side: int, value_range: ValueRange | None = N
     """Decode a photo. A large one may come back smaller, but not under `min_side` pixels a side."""
     try:
         if not isinstance(source, Image.Image):
-            opened = open_image(source)
-        elif isinstance(source, JpegImageFile) and source.fp and source.tile and not source.tell():
-            opened = Image.open(source.fp)  # still undecoded, so read it just as its path would be
-        else:
-            return _decode(source, source.size, min_side, value_range)
-        with opened as image:
-            native_size = image.size
-            image.draft(None, (min_side, min_side))  # JPEG can decode at down to 1/8 size, for far less work
-            return _decode(image, native_size, min_side, value_range)
+            with open(source, "rb") as file:
+                return _read_file(file, min_side, value_range)
+        if undecoded := _undecoded_file(source):
+            return _read_file(undecoded, min_side, value_range)
+        return _decode(source, min_side, value_range)
     except Exception as error:  # decoders raise anything from SyntaxError to struct.error on damaged files
-        raise UnreadableImage(source, _reason(source, error)) from error
+        raise UnreadableImage(source, _reason(error)) from error
 
 
-def open_image(path: str | os.PathLike[str]) -> Image.Image:
-    """Read just the header, and trust it over the file's extension."""
-    with suppress(Image.UnidentifiedImageError):
-        return Image.open(path, formats=FORMATS)
-    with open(path, "rb") as file:
-        if file.read(11)[4:] not in (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf"):
-            raise Image.UnidentifiedImageError
-    require("pillow_heif", "a HEIC photo").register_heif_opener()
-    return Image.open(path, formats=["HEIF"])
+def _undecoded_file(image: Image.Image) -> IO[bytes] | None:
+    """The file of an image that its owner has only opened, so that it can be read just as its path would be."""
+    if isinstance(image, ImageFile) and image.format in ("JPEG", "MPO", "PNG", "TIFF"):
+        return image.fp if image.tile and not image.tell() else None
+    return None
 
 
-def _decode(image: Image.Image, native_size: tuple[int, int], min_side: int, value_range: ValueRange | None) -> Photo:
-    if math.prod(native_size) > MAX_PIXELS:
+def _read_file(file: IO[bytes], min_side: int, value_range: ValueRange | None) -> Photo:
+    def read(opened: Image.Image) -> Photo:
+        with opened as image:
+            return _decode(image, min_side, value_range, may_draft=True)
+
+    try:
+        return read(open_image(file))
+    except (OSError, ValueError):
+        with huge_image_lock:
+            image = repaired(file)
+        if image is None:
+            raise
+    return read(image)
+
+
+def _decode(image: Image.Image, min_side: int, value_range: ValueRange | None, may_draft: bool = False) -> Photo:
+    stated_size = image.size
+    if math.prod(stated_size) > MAX_PIXELS:
         raise Image.DecompressionBombError
-    if not math.prod(native_size):
+    if not math.prod(stated_size):
         raise ValueError("it has no pixels")
+    # JPEG can decode at down to 1/8 size, for far less work. A HEIC's draft is its thumbnail, which is another picture.
+    is_draft = may_draft and isinstance(image, JpegImageFile) and image.draft(None, (min_side, min_side))
     is_huge = math.prod(image.size) > HUGE_PIXELS
     with huge_image_lock if is_huge else nullcontext():
-        image.load()
-        if (image.width > image.height) != (native_size[0] > native_size[1]):
-            native_size = native_size[::-1] if image.format == "TIFF" else native_size  # Pillow turns these itself
-        deep_range = None
-        if image.mode.startswith(DEEP_MODES):
-            rgb, deep_range = _from_deep_grey(image, value_range)
-        else:
-            rgb = _on_white(image) if image.has_transparency_data else image
-        rgb = rgb if rgb.mode == "RGB" else rgb.convert("RGB")
-        if is_huge:
-            rgb = rgb.reduce(max(1, min(rgb.size) // (2 * min_side)))
-    orientation = _orientation(image)
+        pixels, deep_range, has_floats = _load(image, value_range)
+        native_size = stated_size if is_draft else pixels.size  # Pillow turns a TIFF as it loads it
+        if transform := srgb_transform(image.info.get("icc_profile"), pixels):
+            pixels = transform.apply(_reduced(pixels.convert(transform.input_mode), min_side))
+        pixels = on_background(pixels) if pixels.has_transparency_data else pixels
+        pixels = pixels if pixels.mode == "RGB" else pixels.convert("RGB")
+        pixels = _reduced(pixels, min_side) if is_huge else pixels
+        orientation = _orientation(image)
     if orientation in UPRIGHT:
-        rgb = rgb.transpose(UPRIGHT[orientation])
+        pixels = pixels.transpose(UPRIGHT[orientation])
         native_size = native_size[::-1] if orientation > 4 else native_size
-    return Photo(rgb, native_size, deep_range, image.mode == "F")
+    return Photo(pixels, native_size, deep_range, has_floats)
+
+
+def _load(image: Image.Image, value_range: ValueRange | None) -> tuple[Image.Image, ValueRange | None, bool]:
+    """The image with 8 bits a channel; and, if it had more, its range and whether it held floats."""
+    if deep := read_deep(image):
+        return to_8_bits(deep, value_range), usual_range(deep), deep.has_floats
+    image.load()
+    return image, None, False
+
+
+def _reduced(image: Image.Image, min_side: int) -> Image.Image:
+    return image.reduce(max(1, min(image.size) // (2 * min_side)))
 
 
 def _orientation(image: Image.Image) -> int:
@@ -114,35 +133,11 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _on_white(image: Image.Image) -> Image.Image:
-    rgba = image if image.mode == "RGBA" else image.convert("RGBA")
-    white = Image.new("RGB", image.size, "white")
-    white.paste(rgba, mask=rgba)
-    return white
-
-
-def _from_deep_grey(image: Image.Image, value_range: ValueRange | None) -> tuple[Image.Image, ValueRange]:
-    """Scale by a fixed range, never by this image's own: brightness can be the signal."""
-    black, white = value_range or ((0.0, 1.0) if image.mode == "F" else (0.0, 65535.0))
-    grey = Image.new("L", image.size)
-    lowest, highest = math.inf, -math.inf
-    rows = max(1, 2**22 // image.width)  # in strips, since floats for a whole scan can take gigabytes
-    for top in range(0, image.height, rows):
-        values = np.asarray(image.crop((0, top, image.width, min(top + rows, image.height))), dtype=np.float32)
-        finite = values[np.isfinite(values)]
-        lowest, highest = finite.min(initial=lowest), finite.max(initial=highest)
-        levels = np.nan_to_num((values - black) * (255 / (white - black))).clip(0, 255)
-        if "transparency" in image.info:
-            levels[values == image.info["transparency"]] = 255
-        grey.paste(Image.fromarray(levels.round().astype(np.uint8)), (0, top))
-    return grey, (float(lowest), float(highest))
-
-
-def _reason(source: Source, error: Exception) -> str:
+def _reason(error: Exception) -> str:
     if isinstance(error, Image.DecompressionBombError):
         return f"it is over the limit of {MAX_PIXELS // 10**6} megapixels"
-    if isinstance(error, Image.UnidentifiedImageError) and not isinstance(source, Image.Image):
-        return "it is not an image in a known format" if os.path.getsize(source) else "the file is empty"
+    if isinstance(error, MemoryError) or is_out_of_memory(error):
+        return "there is not enough memory to decode it"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror.lower()
     return first_line(error) if isinstance(error, UserError) else f"it is damaged ({first_line(error)})"
