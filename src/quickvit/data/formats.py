@@ -8,7 +8,7 @@ from PIL import Image
 
 from quickvit.data.repair import PNG_SIGNATURE, open_bare_png
 from quickvit.data.tiff import TIFF_SIGNATURES, TiffHeader
-from quickvit.messages import UserError, require
+from quickvit.messages import require
 
 # An allow-list, since Pillow would also hand PostScript named .jpg to an interpreter. MPO counts as JPEG.
 FORMATS = ["JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000", "PSD"]
@@ -30,5 +30,5 @@ def open_image(source: str | os.PathLike[str] | IO[bytes]) -> Image.Image:
     if start.startswith(TIFF_SIGNATURES):
         return TiffHeader(source)
     if start.startswith(b"version https://git-lfs"):
-        raise UserError("it is a Git LFS pointer. Run `git lfs pull` to fetch the photo")
-    raise UserError("it is not an image in a known format" if start else "the file is empty")
+        raise Image.UnidentifiedImageError("it is a Git LFS pointer. Run `git lfs pull` to fetch the photo")
+    raise Image.UnidentifiedImageError("it is not an image in a known format" if start else "the file is empty")

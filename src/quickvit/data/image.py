@@ -74,18 +74,15 @@ def _undecoded_file(image: Image.Image) -> IO[bytes] | None:
 
 
 def _read_file(file: IO[bytes], min_side: int, value_range: ValueRange | None) -> Photo:
-    def read(opened: Image.Image) -> Photo:
-        with opened as image:
+    with open_image(file) as image:
+        try:
             return _decode(image, min_side, value_range, may_draft=True)
-
-    try:
-        return read(open_image(file))
-    except (OSError, ValueError):
-        with huge_image_lock:
-            image = repaired(file)
-        if image is None:
-            raise
-    return read(image)
+        except (OSError, ValueError):
+            with huge_image_lock:
+                second_try = repaired(file)
+            if second_try is None:
+                raise
+    return _decode(second_try, min_side, value_range, may_draft=True)
 
 
 def _decode(image: Image.Image, min_side: int, value_range: ValueRange | None, may_draft: bool = False) -> Photo:
@@ -140,4 +137,5 @@ def _reason(error: Exception) -> str:
         return "there is not enough memory to decode it"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror.lower()
-    return first_line(error) if isinstance(error, UserError) else f"it is damaged ({first_line(error)})"
+    is_explained = isinstance(error, UserError | Image.UnidentifiedImageError)
+    return first_line(error) if is_explained else f"it is damaged ({first_line(error)})"

@@ -49,7 +49,7 @@ def _first_page(file: IO[bytes]) -> Iterator[Any]:
     file.seek(0)
     with require("tifffile", "this kind of TIFF", "tifffile imagecodecs").TiffFile(file, name="photo") as tiff:
         if not tiff.pages:
-            raise ValueError("it has no pages")
+            raise ValueError("its first page is missing")
         yield tiff.pages[0]
 
 

@@ -17,8 +17,8 @@ def on_background(image: Image.Image) -> Image.Image:
 def _background(rgba: Image.Image) -> str:
     """White, as a rule. Black for white ink, and grey for a drawing in both white and darker ink."""
     glance = rgba.resize((GLANCE_SIDE, GLANCE_SIDE), Image.Resampling.NEAREST).tobytes()
-    greens, alphas = glance[1::4], glance[3::4]
-    if sum(green < PALE and alpha > 127 for green, alpha in zip(greens, alphas, strict=True)) > len(alphas) / 3:
+    greens = [green for green, alpha in zip(glance[1::4], glance[3::4], strict=True) if alpha > 127]
+    if sum(green < PALE for green in greens) > max(GLANCE_SIDE / 2, 0.75 * len(greens)):
         return "white"  # most photos end here, at next to no cost
     small = rgba.reduce(1 + max(rgba.size) // INSPECTED_SIDE)
     red, green, blue, alpha = small.split()
