@@ -12,7 +12,7 @@ def describe_both_ways(batch: np.ndarray) -> list[np.ndarray]:
     small = [
         Image.fromarray(pixels[::step, ::step]).resize((SIDE + 2,) * 2, Image.Resampling.BILINEAR) for pixels in batch
     ]
-    colours = np.stack(small).transpose(0, 3, 1, 2).astype(np.float32, order="C")
+    colours = np.array(small).transpose(0, 3, 1, 2).astype(np.float32, order="C")
     edges = _pool(_edges(colours), 3)  # [B, 4, 16, 16]
     edges = np.concatenate([edges, edges[:, [0, 1, 3, 2], :, ::-1]])  # a flip swaps the two diagonals
     columns = _columns(colours[:, :, 1:-1, 1:-1])

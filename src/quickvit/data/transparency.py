@@ -27,7 +27,7 @@ def _background(rgba: Image.Image) -> str:
     if pale_share == 1:
         return "black"
     # White that darker lines enclose, or a page with cut corners, loses nothing on white.
-    if pale_share > 1 / 3 and np.mean(alpha) < 255 / 2:
+    if pale_share > 1 / 3 and np.asarray(alpha).mean() < 255 / 2:
         outline = ImageChops.subtract(alpha, alpha.filter(ImageFilter.MinFilter(3)))
         return "grey" if _pale_share(darkest, outline) > 1 / 3 else "white"
     return "white"
