@@ -8,7 +8,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ from quickvit.files import atomic_write
 from quickvit.messages import notice, progress_bar
 from quickvit.settings import DataSettings
 
-VERSION = 2  # raise it when decoding changes, so that old entries are not used
+VERSION = 3  # raise it when decoding or matching changes, so that old entries are not used
 ENTRY_NAME = re.compile(r"shelf-[0-9a-f]{16}")
 SYNC_BYTES = 2**26
 DISK_RESERVE = 2 * 10**9  # bytes left free for checkpoints
@@ -150,6 +150,15 @@ class Cache:
             if len(verdicts) > known:
                 self._save(path, np.array(list(verdicts.items()), np.uint64))
 
+    def remembered(self, name: str, inputs: np.ndarray, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """What `compute` gave for these inputs, if an earlier run has called it."""
+        with self._locked():
+            path = self._entry(name, hashlib.blake2b(inputs.tobytes()).digest()) / "result.npy"
+            with suppress(OSError, ValueError, EOFError):
+                return np.load(path)
+            self._save(path, result := compute())
+            return result
+
     @contextmanager
     def _locked(self) -> Iterator[None]:
         """One process a machine builds; the others wait, then find the work done."""
@@ -164,8 +173,8 @@ class Cache:
                     stack.enter_context(lock)
             yield
 
-    def _entry(self, name: str, view: View | None = None) -> Path:
-        entry = self.in_use[name] = self.folder / f"shelf-{digest(VERSION, self.data_dir, name, view):016x}"
+    def _entry(self, name: str, variant: object = None) -> Path:
+        entry = self.in_use[name] = self.folder / f"shelf-{digest(VERSION, self.data_dir, name, variant):016x}"
         with suppress(OSError):
             os.utime(entry)  # the longest unused entry is the first to go
         return entry

@@ -60,12 +60,13 @@ def _group(count: int, pairs: np.ndarray, are_copies: Callable[[np.ndarray], lis
         is_copy[tried] = are_copies(pairs[tried])
         gave_up = np.zeros(count, bool)
         gave_up[seekers[~is_copy[nearest // 2]]] = True
-        first = _join(first, pairs[is_copy])
+        first = join(first, pairs[is_copy])
         pairs = pairs[~gave_up[groups].any(axis=1) & (first[pairs[:, 0]] != first[pairs[:, 1]])]
     return first
 
 
-def _join(first: np.ndarray, copies: np.ndarray) -> np.ndarray:
+def join(first: np.ndarray, copies: np.ndarray) -> np.ndarray:
+    """Merge the groups of each pair. `first` holds the first photo of each photo's group."""
     while (first[copies[:, 0]] != first[copies[:, 1]]).any():
         groups = first[copies]
         np.minimum.at(first, groups.max(axis=1), groups.min(axis=1))
