@@ -67,7 +67,7 @@ def next_frame(image: Image.Image, rng: random.Random) -> Image.Image:
     left, top = rng.randrange(width * 2 // 3), rng.randrange(height * 2 // 3)
     frame = image.copy()
     frame.paste(image.crop((left, top, left + width // 3, top + height // 3)), (left + width // 30, top + height // 30))
-    shift = (rng.uniform(-0.04, 0.04) * width, rng.uniform(-0.04, 0.04) * height)
+    shift = (round(rng.uniform(-0.04, 0.04) * width), round(rng.uniform(-0.04, 0.04) * height))
     moved = frame.rotate(rng.uniform(-2, 2), Image.Resampling.BILINEAR, translate=shift)
     return ImageOps.crop(moved, min(width, height) // 20)
 

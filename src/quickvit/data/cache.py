@@ -246,6 +246,8 @@ def _look_up(entry: Path, keys: np.ndarray, row_bytes: int) -> tuple[np.ndarray,
     if known["row"].max(initial=-1) >= rows or max(rows, len(known)) > 2 * is_wanted.sum():
         shutil.rmtree(entry, ignore_errors=True)  # damaged, or mostly photos that have changed or gone
         known, is_wanted = known[:0], is_wanted[:0]
+    if np.array_equal(known["key"], keys):  # nothing has changed, so there is no need for a copy
+        return known, known[:0]
     facts = np.zeros(len(keys), FACTS)
     facts["row"] = -1
     if len(known):

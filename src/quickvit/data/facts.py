@@ -5,11 +5,11 @@ import zlib
 import numpy as np
 from PIL import Image
 
-from quickvit.data.identity import HASH_BYTES, file_digest, perceptual_hash
+from quickvit.data.identity import HASH_BYTES, HASHED_SIDE, file_digest, perceptual_hash
 from quickvit.data.image import Photo
 
 THUMBNAIL_SIDE = 12  # for the search for copies
-MATCHED_SIDE = 32  # of the larger thumbnail, for the search for families
+GREY_SIDE = HASHED_SIDE  # of the larger thumbnail, for the search for families; the hash is made from it too
 SAMPLED_SIDE = 48  # of the grid of pixels that gives a photo's part in the mean and std
 FACTS = np.dtype(
     [
@@ -23,12 +23,10 @@ FACTS = np.dtype(
         ("digest", "i8"),
         ("hash", "u1", HASH_BYTES),
         ("thumbnail", "u1", THUMBNAIL_SIDE**2),
-        ("grey", "u1", MATCHED_SIDE**2),
+        ("grey", "u1", GREY_SIDE**2),
     ]
 )
 POWERS = (np.arange(256)[:, None] / 255) ** [1, 2]
-
-Box = tuple[float, float, float, float]
 
 
 def _moments(frame: Image.Image) -> np.ndarray:
@@ -36,26 +34,25 @@ def _moments(frame: Image.Image) -> np.ndarray:
     return np.fromiter(sample.histogram(), np.int64, 768).reshape(3, 256) @ POWERS / sample.width**2
 
 
-def _small_grey(photo: Photo) -> tuple[Image.Image, Box]:
-    """A grey copy of 48 to 96 pixels a side, and the part of it that the photo fills: reducing rounds the size up."""
+def _grey_copies(photo: Photo) -> tuple[Image.Image, ...]:
+    """One that is reduced to about 48 pixels a side, and the two thumbnails that are made from it."""
     grey = photo.image.convert("L")
     across, down = (max(1, side // (4 * THUMBNAIL_SIDE)) for side in grey.size)
-    return grey.reduce((across, down)), (0, 0, grey.width / across, grey.height / down)
+    small = grey.reduce((across, down))
+    whole = (0, 0, grey.width / across, grey.height / down)  # reducing rounds the size up
+    return small, *(small.resize((side,) * 2, Image.Resampling.BILINEAR, whole) for side in (THUMBNAIL_SIDE, GREY_SIDE))
 
 
-def identify(path: str, photo: Photo, small_grey: tuple[Image.Image, Box] | None = None) -> tuple[int, int, np.ndarray]:
+def identify(path: str, photo: Photo, copies: tuple[Image.Image, ...] = ()) -> tuple[int, int, np.ndarray]:
     """The photo's checksum, digest and hash."""
-    small, whole = small_grey or _small_grey(photo)
-    return zlib.crc32(small.tobytes()), file_digest(path), perceptual_hash(small, whole)
+    small, _, grey = copies or _grey_copies(photo)
+    return zlib.crc32(small.tobytes()), file_digest(path), perceptual_hash(grey, (0, 0, *grey.size))
 
 
 def describe(path: str, photo: Photo, frame: Image.Image | None, row: int) -> tuple[object, ...]:
     """A record of FACTS, without its key. Only training photos have a `frame`, and need their moments."""
     moments = _moments(frame) if frame else 0
-    small, whole = _small_grey(photo)
-    thumbnail, grey = (
-        np.frombuffer(small.resize((side, side), Image.Resampling.BILINEAR, whole).tobytes(), np.uint8)
-        for side in (THUMBNAIL_SIDE, MATCHED_SIDE)
-    )
-    identity = identify(path, photo, (small, whole))
-    return 0, row, photo.native_size, photo.deep_range or np.nan, photo.has_floats, moments, *identity, thumbnail, grey
+    copies = _grey_copies(photo)
+    identity = identify(path, photo, copies)
+    thumbnails = (np.frombuffer(copy.tobytes(), np.uint8) for copy in copies[1:])
+    return 0, row, photo.native_size, photo.deep_range or np.nan, photo.has_floats, moments, *identity, *thumbnails

@@ -12,7 +12,7 @@ import numpy as np
 
 from quickvit.data.cache import Cache, Photos
 from quickvit.data.duplicates import join
-from quickvit.data.facts import MATCHED_SIDE
+from quickvit.data.facts import GREY_SIDE
 from quickvit.data.matching import Matcher
 from quickvit.messages import progress_bar
 
@@ -42,12 +42,13 @@ def find_families(photos: list[Photos], labels: np.ndarray, cache: Cache) -> Fam
     splits = np.repeat(np.arange(len(photos)), [len(part) for part in photos])
     digests, checksums = (_column(photos, name) for name in ("digest", "checksum"))
     order = np.lexsort((digests, labels))  # from here on, neither names nor the order of files can change the result
-    inputs = np.stack([labels, splits, digests, checksums])[:, order]
-    links = cache.remembered("links", inputs, lambda: _find_links(photos, order, *inputs[:2], cache.workers))
+    labels, splits = labels[order], splits[order]
+    inputs = np.stack([labels, splits, digests[order], checksums[order]])
+    links = cache.remembered("links", inputs, lambda: _find_links(photos, order, labels, splits, cache.workers))
 
     paths = [path for part in photos for path in part.paths]
-    named, named_twins = _roboflow_links([paths[index] for index in order], *inputs[:2], links)
-    families = _grow_families(np.concatenate([named, links[links["joins"]]]), labels[order])
+    named, named_twins = _roboflow_links([paths[index] for index in order], labels, splits, links)
+    families = _grow_families(np.concatenate([named, links[links["joins"]]]), labels)
     groups = np.full(len(order), len(order))
     np.minimum.at(groups, families, order)
     twins = order[np.concatenate([named_twins, links["pair"][links["is_twin"]]])]
@@ -61,7 +62,8 @@ def _column(photos: list[Photos], name: str) -> np.ndarray:
 def _find_links(
     photos: list[Photos], order: np.ndarray, labels: np.ndarray, splits: np.ndarray, workers: int
 ) -> np.ndarray:
-    thumbnails, sizes = _column(photos, "grey").reshape(-1, MATCHED_SIDE, MATCHED_SIDE), _column(photos, "size")
+    """The links that the pictures show, as indices into `order`."""
+    thumbnails, sizes = _column(photos, "grey").reshape(-1, GREY_SIDE, GREY_SIDE), _column(photos, "size")
     class_starts = np.searchsorted(labels, labels)
     sample = np.argsort(_column(photos, "digest")[order], kind="stable")[:SAMPLE]  # as good as random
     links = [np.zeros(0, LINK)]
@@ -73,6 +75,7 @@ def _find_links(
             links.append(_link(matcher, splits[batch]))
             links[-1]["pair"] += batch[0]
             bar.update(len(batch))
+            del matcher  # before the next one is built
     return np.concatenate(links)
 
 
@@ -110,7 +113,7 @@ def _link(matcher: Matcher, splits: np.ndarray) -> np.ndarray:
 def _baselines(matcher: Matcher, photos: np.ndarray, count: int) -> np.ndarray:
     """[n, 2] scores that these photos get by merely looking alike. They are high for handwriting, signs and forms.
 
-    The first is the median against classmates, since a few of those may be twins. The second is the best against rivals.
+    The first is the median against classmates, since a few may be twins. The second is the best against rivals.
     """
     labels, sample = matcher.labels, np.arange(count, len(matcher.labels))
     start, stop = (np.searchsorted(labels[:count], labels[photos, None], side) for side in ("left", "right"))
@@ -124,7 +127,7 @@ def _baselines(matcher: Matcher, photos: np.ndarray, count: int) -> np.ndarray:
 
 
 def _roboflow_links(
-    paths: list[str], labels: np.ndarray, splits: np.ndarray, seen: np.ndarray
+    paths: list[str], labels: np.ndarray, splits: np.ndarray, matched: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Roboflow calls each version of a photo `<name>.rf.<hash>`. Returns links between them, and the [P, 2] twins.
 
@@ -135,7 +138,7 @@ def _roboflow_links(
         if ".rf." in path and ".rf." in (name := os.path.basename(path)):
             versions[name.rpartition(".rf.")[0], labels[index]].append(index)
     classes = Counter(name for name, _ in versions)
-    seen_twins = set(map(tuple, np.sort(seen["pair"][seen["is_twin"]]).tolist())) if versions else set()
+    matched_twins = set(map(tuple, np.sort(matched["pair"][matched["is_twin"]]).tolist())) if versions else set()
     chained, twins, agreements = [], [], []
     for (name, _), same in versions.items():
         if len(same) > MAX_VERSIONS:
@@ -143,7 +146,7 @@ def _roboflow_links(
         chained += [(same[0], other) for other in same[1:]]
         if classes[name] == 1 and (crossing := [(a, b) for a, b in combinations(same, 2) if splits[a] != splits[b]]):
             twins += crossing
-            agreements.append(not seen_twins.isdisjoint(crossing))
+            agreements.append(not matched_twins.isdisjoint(crossing))
     is_confirmed = sum(agreements) >= MIN_AGREEMENT * len(agreements)
     links = np.array([(pair, 1.0, True, True) for pair in chained], LINK)
     return links, np.array(twins if is_confirmed else [], np.int32).reshape(-1, 2)

@@ -10,7 +10,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from quickvit.data.facts import MATCHED_SIDE as SIDE
+from quickvit.data.facts import GREY_SIDE as SIDE
 from quickvit.data.parallel import ordered_map
 
 CENTRE = (SIDE - 1) / 2
@@ -21,20 +21,33 @@ KEYPOINTS = len(SCALES) * BLOBS + 1  # the last is the whole thumbnail
 WHOLE_SCALE = 2.4
 RINGS = np.array([[1.7], [3.3], [5.0]]) * np.exp(2j * np.pi * np.arange(12) / 12)  # around a keypoint of scale 1
 WAVES = np.exp(-2j * np.pi * np.outer(np.arange(12), np.arange(5)) / 12) * [0.7, 0.8, 1, 1, 1]  # around a ring
-TREES, LEAF_SIZE = 2, 512
+TREES, LEAF_SIZE = 2, 512  # of the search for alike keypoints
 CANDIDATES = 3  # aligned with each photo
 MAX_SHIFT = 8  # between the centres of two thumbnails
-MIN_OVERLAP = 0.4
+MIN_OVERLAP = 0.4  # share of a thumbnail that the other must cover
 MIN_COARSE_SCORE = 0.7  # a pair under it is not worth a finer alignment
 CHUNK = 128  # photos or pairs at a time, so that the work stays in the processor's cache
 
 
 class Matcher:
-    """The keypoints and the detail of n thumbnails. Most arrays are int8, since a class may be large."""
+    """The keypoints and the detail of n thumbnails. Most arrays are int8, since a class may be large.
+
+    The photos that are searched must be sorted by label.
+    """
 
     def __init__(self, thumbnails: np.ndarray, aspects: np.ndarray, labels: np.ndarray, workers: int) -> None:
         self.labels, self.workers = labels, workers
-        self.coarse, self.fine, self.descriptors, self.frames = self._in_chunks(_analyse, thumbnails, aspects)
+        self.coarse, self.fine = np.empty((2, len(labels), SIDE, SIDE), np.int8)
+        self.descriptors = np.empty((len(labels), KEYPOINTS, 2 * len(RINGS) * WAVES.shape[1] + 4), np.int8)
+        self.frames = np.empty((len(labels), KEYPOINTS, 2, 3), np.float32)  # warps from each keypoint's own axes
+
+        def analyse(part: np.ndarray) -> None:
+            grey = _without_black_corners(thumbnails[part])
+            self.coarse[part], self.fine[part] = ((_detail(grey, *band) * 32).clip(-127, 127) for band in BANDS)
+            descriptors, self.frames[part] = _keypoints(grey, aspects[part])
+            self.descriptors[part] = (descriptors * 127).round()
+
+        list(ordered_map(analyse, np.array_split(np.arange(len(labels)), len(labels) // CHUNK + 1), workers))
 
     def search(self, photos: np.ndarray, sides: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """[P, 2] pairs of these photos, each within a class but with different `sides`, and their [P] scores."""
@@ -57,13 +70,14 @@ class Matcher:
         """[n, count] photos that are alike as a whole. Those with another label come first."""
 
         def choose(part: np.ndarray) -> tuple[np.ndarray]:
-            likeness = self.descriptors[part, -1].astype(np.float32) @ self.descriptors[among, -1].T.astype(np.float32)
+            likeness = _likeness(self.descriptors[part, -1], self.descriptors[among, -1])
             likeness[self.labels[part, None] == self.labels[among]] = -np.inf
             return (among[np.argsort(-likeness, axis=1)[:, :count]],)
 
         return self._in_chunks(choose, photos)[0]
 
     def _in_chunks(self, work: Callable[..., tuple[np.ndarray, ...]], *arrays: np.ndarray) -> list[np.ndarray]:
+        """Call `work` on slices of the arrays, in threads, and join each of the arrays that it returns."""
         jobs = ([array[start : start + CHUNK] for array in arrays] for start in range(0, len(arrays[0]) or 1, CHUNK))
         results = ordered_map(lambda job: work(*job), jobs, self.workers)
         return [np.concatenate(parts) for parts in zip(*results, strict=True)]
@@ -85,25 +99,27 @@ class Matcher:
             sample -= sample.mean(axis=0)
             direction = rng.standard_normal(64, np.float32) @ sample @ sample.T @ sample  # one of wide spread
             heights = [self._described(part) @ direction for part in np.array_split(node, leaves // 8 + 1)]
-            cut = len(node) * (leaves // 2) // leaves
+            cut = len(node) * (leaves // 2) // leaves  # near the median, so that all leaves come out nearly full
             order = np.argpartition(np.concatenate(heights), cut)
             nodes += [node[order[:cut]], node[order[cut:]]]
 
     def _nearest(self, leaf: np.ndarray, sides: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The leaf's keypoints, the most alike one on another side for each, and how alike that is."""
         descriptors, side = self._described(leaf), sides[leaf // KEYPOINTS].astype(np.int32)
-        likeness = descriptors @ (descriptors.T / 127**2)
+        likeness = _likeness(descriptors, descriptors)
         likeness[side[:, None] == side] = -np.inf
         best = likeness.argmax(axis=1)
         return leaf, leaf[best], likeness[np.arange(len(leaf)), best]
 
     def _verify(self, photos: np.ndarray, nearest: np.ndarray, likeness: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each keypoint suggests another photo and a warp. Align the best few suggestions for each photo."""
-        a, (b, theirs), likeness = photos.repeat(KEYPOINTS), np.divmod(nearest.ravel(), KEYPOINTS), likeness.ravel()
-        warps = _warps(self.frames[photos].reshape(-1, 2, 3), self.frames[b, theirs])
-        promise = likeness + _correlation(self.coarse, a, b, warps, step=3)
-        tried = np.flatnonzero(np.isfinite(likeness) & (np.hypot(*warps[:, :, 2].T) < MAX_SHIFT))
-        tried = tried[np.lexsort((-promise[tried], a[tried]))]  # by photo, the best first
-        tried = tried[np.sort(np.unique(a[tried] * len(self.labels) + b[tried], return_index=True)[1])]
+        """The better half of a photo's keypoints each suggest another photo and a warp. Align the best few."""
+        rows, ours = np.nonzero(np.isfinite(likeness) & (likeness >= np.median(likeness, axis=1, keepdims=True)))
+        a, (b, theirs) = photos[rows], np.divmod(nearest[rows, ours], KEYPOINTS)
+        warps = _warps(self.frames[a, ours], self.frames[b, theirs])
+        rough = likeness[rows, ours] / 127**2 + _correlation(self.coarse, a, b, warps, step=3)
+        tried = np.flatnonzero(np.hypot(*warps[:, :, 2].T) < MAX_SHIFT)
+        tried = tried[np.lexsort((-rough[tried], a[tried]))]  # by photo, the best first
+        tried = tried[np.sort(np.unique(a[tried] * len(self.labels) + b[tried], return_index=True)[1])]  # once a pair
         tried = tried[np.arange(len(tried)) - np.searchsorted(a[tried], a[tried]) < CANDIDATES]
         a, b = a[tried], b[tried]
         warps = _refine(self.coarse, a, b, warps[tried], step=3)
@@ -121,8 +137,14 @@ class Matcher:
         return _correlation(self.fine, a, b, _refine(self.fine, a, b, warps, step=2), step=1)
 
 
-def _analyse(thumbnails: np.ndarray, aspects: np.ndarray) -> tuple[np.ndarray, ...]:
-    grey = _without_black_corners(thumbnails)
+def _likeness(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """[n, m] dot products of descriptors, a few rows at a time: BLAS would run threads of its own against ours."""
+    blocks = np.resize(ours.astype(np.float32), (len(ours) // 8 + 1, 8, ours.shape[1]))
+    return (blocks @ theirs.T.astype(np.float32, order="C")).reshape(-1, len(theirs))[: len(ours)]
+
+
+def _keypoints(grey: np.ndarray, aspects: np.ndarray) -> list[np.ndarray]:
+    """The descriptors and frames of the blobs at each scale, and of the whole thumbnail."""
     # A power of 0.5 would undo the squashing exactly. A little less also suits copies that were resized to a new shape.
     stretch = aspects.clip(1 / 3, 3).astype(np.float32)[:, None] ** 0.35
     keypoints = []
@@ -130,9 +152,7 @@ def _analyse(thumbnails: np.ndarray, aspects: np.ndarray) -> tuple[np.ndarray, .
         detail = _detail(grey, scale, 1.6 * scale)
         keypoints.append(_describe(detail, _blobs(detail, scale), scale, stretch))
     keypoints.append(_describe(detail, np.zeros((len(grey), 1), np.complex64), WHOLE_SCALE, np.ones_like(stretch)))
-    descriptors, frames = (np.concatenate(parts, axis=1) for parts in zip(*keypoints, strict=True))
-    coarse, fine = ((_detail(grey, *band) * 32).clip(-127, 127).astype(np.int8) for band in BANDS)
-    return coarse, fine, (descriptors * 127).round().astype(np.int8), frames
+    return [np.concatenate(parts, axis=1) for parts in zip(*keypoints, strict=True)]
 
 
 @cache
@@ -143,7 +163,7 @@ def _gaussian(sigma: float) -> np.ndarray:
 
 
 def _blur(images: np.ndarray, sigma: float) -> np.ndarray:
-    return _gaussian(sigma).T @ images @ _gaussian(sigma) if sigma else images
+    return _gaussian(sigma).T @ (images @ _gaussian(sigma)) if sigma else images
 
 
 def _without_black_corners(thumbnails: np.ndarray) -> np.ndarray:
