@@ -8,31 +8,32 @@ data_dir = "data"  # holds train/<class>/ and val/<class>/, or just <class>/
 output_dir = "weights"  # where best.pth, last.pth and the report go
 pretrained = None  # start from trained weights: a Hugging Face id, a local folder or file, or a best.pth
 model = "tiny"  # the size of a model that is trained from scratch: tiny, small or base
-image_size = 224  # in pixels, a multiple of the patch size; None is grid_size patches
+image_size = None  # in pixels, a multiple of the patch size; None is 224, or the size of a pretrained best.pth
 epochs = 50  # passes over the training photos
 batch_size = 64  # photos at a time on each GPU
 accumulation_steps = 1  # batches whose gradients are added up for each update
 lr = 3e-4  # the peak learning rate; None suits it to the pretrained weights
 weight_decay = 0.05  # pulls the weight matrices towards zero, against overfitting
-flip = True  # mirror half of the training photos; turn it off if left and right matter
+flip = None  # mirror half of the training photos: True or False; None does so unless two classes are mirror images
 device = "auto"  # auto takes cuda, else mps, else cpu
 
 # ---- Data
 val_fraction = 0.1  # share of each class that is held out when there is no val folder
+exclude = None  # files or folders to leave out, such as "*_old.jpg"; put ; between several
 rebalance = False  # sample every class equally often
 cache_dir = None  # where decoded photos are kept; None is ~/.cache/quickvit
 cache_gb = 20.0  # the most that the cache may hold; a larger set streams from its files
 workers = None  # processes that decode photos; None is one for each core
 
 # ---- What the model sees
-min_crop_area = 0.7  # training crops cover between this share of the photo and all of it
+min_crop_area = 0.7  # half of the training views are crops, which cover at least this share of the photo
 jitter = 0.2  # brightness, contrast and saturation each vary by up to this share
-crop_fraction = 0.875  # validation and inference see this much of the shorter side, centred
+crop_fraction = None  # None shows the model the whole photo; 0.875 shows it that much of the shorter side, centred
 grayscale = False  # take the colour out, in inference too
 drop_rows_from = None  # make images this large, then drop rows and columns down to image_size; None resizes smoothly
 
 # ---- The model in detail. Pretrained weights bring their own architecture.
-grid_size = 14  # patches along each side when image_size is None
+grid_size = None  # another way to give the image size, when image_size is None: patches along each side
 stem = None  # "patch" cuts the image into squares; "conv" runs convolutions first, and learns sooner; None is patch
 patch_size = None  # None takes it from the model: 16 for tiny, small and base
 embed_dim = None  # numbers in each token; None takes it from the model: 192, 384, 768
@@ -81,6 +82,7 @@ presets = {
         model="tiny",
         pretrained=None,
         image_size=224,
+        crop_fraction=0.875,
         stem="patch",
         positions="random",
         position_std=1.0,
@@ -121,7 +123,7 @@ presets = {
     "probe": dict(
         pretrained="timm/vit_small_patch14_dinov2.lvd142m",
         image_size=None,
-        grid_size=14,
+        grid_size=16,
         val_fraction=0.2,
         linear_fit=True,
         epochs=0,
@@ -130,7 +132,7 @@ presets = {
     "finetune": dict(
         pretrained="timm/vit_small_patch14_dinov2.lvd142m",
         image_size=None,
-        grid_size=14,
+        grid_size=16,
         val_fraction=0.2,
         linear_fit=True,
         epochs=2,
@@ -144,6 +146,7 @@ presets = {
     "finetune-reference": dict(
         pretrained="google/vit-base-patch16-224-in21k",
         image_size=224,
+        crop_fraction=0.875,
         epochs=30,
         batch_size=32,
         accumulation_steps=4,

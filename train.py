@@ -1,6 +1,7 @@
 """Train a Vision Transformer on folders of photos. The settings are in config.py; see also --help."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).with_name("src")))  # so that a clone runs with no install
@@ -18,6 +19,8 @@ from quickvit.training.optimizer import suitable_lr
 from quickvit.training.recorder import Recorder
 from quickvit.training.start import (
     choose_preprocessing,
+    choosing_the_flip,
+    keeping_the_view,
     load_data,
     make_model,
     make_schedule,
@@ -32,15 +35,17 @@ from quickvit.transfer.head import linear_probe
 def main(argv: list[str] | None = None) -> None:
     # 1. Settings: config.py, then the preset, then --config, then the flags.
     with start_run(Path(__file__).with_name("config.py"), argv) as run:
-        settings, training = run.settings, run.settings.training
-
         # 2. Where to start: an interrupted run, pretrained weights, or from scratch (None).
-        start = run.resumed or load_pretrained(settings.model.pretrained)
-        architecture = choose_architecture(settings.model, start.architecture if start else None)
+        start = run.resumed or load_pretrained(run.settings.model.pretrained)
+        if not run.resumed:
+            run = replace(run, settings=keeping_the_view(run.settings, start))
+        architecture = choose_architecture(run.settings.model, start.architecture if start else None)
         teacher = load_teacher(run)  # None, unless router_epochs is set
 
         # 3. Photos: found, checked, decoded once and cached. The folders give the classes.
-        data = load_data(run, architecture.image_size)
+        data = load_data(run, architecture.image_size, start)
+        run = replace(run, settings=choosing_the_flip(run.settings, data))
+        settings, training = run.settings, run.settings.training
         preprocessing = choose_preprocessing(architecture, data, settings, start)
 
         # 4. The model (src/quickvit/model/vit.py) and its loss.

@@ -41,7 +41,7 @@ from quickvit import UserError
 from quickvit.data.preprocess import View
 started = time.perf_counter()
 try:
-    outcome = View(224, 0.875).pixels(sys.argv[2]) is not None and "read"
+    outcome = View(224, None).pixels(sys.argv[2]) is not None and "read"
 except UserError:
     outcome = "refused"
 peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1]
@@ -55,7 +55,7 @@ def bare_decode(side: int, path: Path) -> None:
 
 
 def first_scan(data: Path, cache: Path) -> None:
-    view, ours, pillow = View(224, 0.875), [], []
+    view, ours, pillow = View(224, None), [], []
     settings = load_settings(REPO / "config.py", flags={"data_dir": data, "cache_dir": cache}).data
     for _ in range(3):
         started = time.perf_counter()

@@ -94,7 +94,8 @@ def data(tmp_path):
 @pytest.fixture(scope="session")
 def load(clone):
     def load(folder="data", seed=0, **flags):
-        return load_datasets(clone.settings(data_dir=str(folder), **flags).data, View(16, 0.875), seed)
+        settings = clone.settings(data_dir=str(folder), **flags)
+        return load_datasets(settings.data, View(16, settings.view.crop_fraction), seed)
 
     return load
 

@@ -1,5 +1,6 @@
 """Photos and settings that the tests write for themselves."""
 
+import csv
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +15,20 @@ REPO = Path(__file__).parents[1]
 
 # Every setting is pinned here, so the tests still pass after a user edits config.py.
 PINNED = {
-    **{"data_dir": "data", "val_fraction": 0.2, "rebalance": False, "cache_dir": None, "cache_gb": 1.0},
+    **{
+        "data_dir": "data",
+        "val_fraction": 0.2,
+        "exclude": None,
+        "rebalance": False,
+        "cache_dir": None,
+        "cache_gb": 1.0,
+    },
     **{"model": "tiny", "pretrained": None, "image_size": 16, "grid_size": 4, "patch_size": 4, "embed_dim": 16},
     **{"depth": 2, "num_heads": 2, "stem": None, "positions": "random", "position_std": 0.02},
     **{"optimizer": "adamw", "hold_fraction": 0.0, "start_scale": 1.0},
     **{"router": None, "keep_ratio": 0.5, "mae_weight": 0.0, "router_epochs": 0, "router_lr": 1e-3, "teacher": None},
     **{"merge_tokens": 0, "prune_keep": 1.0, "grayscale": False, "drop_rows_from": None},
-    **{"min_crop_area": 0.7, "flip": True, "jitter": 0.2, "crop_fraction": 0.875},
+    **{"min_crop_area": 0.7, "flip": True, "jitter": 0.2, "crop_fraction": None},
     **{"epochs": 2, "batch_size": 8, "accumulation_steps": 1, "lr": 3e-3, "warmup_fraction": 0.1},
     **{"weight_decay": 0.05, "max_grad_norm": 1.0, "label_smoothing": 0.1, "dropout": 0.0, "drop_path": 0.0},
     **{"patch_dropout": 0.0, "seed": 0, "linear_fit": False, "frozen_fraction": 0.0},
@@ -39,6 +47,13 @@ def photo(seed, size=(48, 40), tint=None):
     if tint is not None:
         cells = cells // 2 + 127 * (np.arange(3) == tint % 3)
     return Image.fromarray(cells.astype(np.uint8)).resize(size, Image.Resampling.BICUBIC)
+
+
+def textured(seed, size=(96, 80)):
+    """With detail at several scales, as a real photo has."""
+    rng = np.random.default_rng(seed)
+    layers = [Image.fromarray(rng.integers(0, 256, (n, n, 3), np.uint8)).resize(size) for n in (4, 10, 24)]
+    return Image.fromarray(np.mean(layers, axis=0).astype(np.uint8))
 
 
 def write(root, *names, tint=None):
@@ -67,6 +82,11 @@ def weights_in(path):
 
 def history_in(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def split_in(folder):
+    with open(Path(folder, "split.csv"), encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
 
 
 def losses(folder):

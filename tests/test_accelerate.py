@@ -10,7 +10,7 @@ from PIL import Image
 from support import probabilities, snapshot, write_set
 
 from quickvit.accelerate.loss_bound import Trial
-from quickvit.accelerate.shortlist import shortlist
+from quickvit.accelerate.shortlist import CENTRES, shortlist
 from quickvit.accelerate.stage import Stage
 from quickvit.analysis.speed import timed_pass
 from quickvit.checkpoint import Checkpoint
@@ -53,7 +53,7 @@ def write_stripes(root, **counts):
 @pytest.mark.usefixtures("timed_by_size")
 @pytest.mark.parametrize("with_student", [False, True])
 def test_it_writes_a_faster_model_and_leaves_the_original_alone(clone, trained, with_student):
-    write_set("data", train=40, test=15)
+    write_set("data", ("ant", "bee"), train=40, test=15)  # new to the student too
     clone.train(image_size=24, embed_dim=32, depth=3, epochs=4, val_fraction=0.4, seed=5)
     before = snapshot("weights")
     student = {"student": trained / "weights/best.pth"} if with_student else {}
@@ -97,7 +97,7 @@ def test_the_shortlist_has_only_the_kinds_of_stage_that_pay(best_centre, pruning
     def cost(stage):
         return (stage.image_size / 256) ** 2 * stage.prune_keep
 
-    stages, closer = shortlist(Architecture(256, 16, 16, 4, 2), try_stage, cost, 0.01, False)
+    stages, closer = shortlist(Architecture(256, 16, 16, 4, 2), try_stage, cost, CENTRES, 0.01, False)
     assert stages[:3] == [Stage(size, centre=best_centre) for size in (96, 112, 128)]
     assert [stage.prune_keep for stage in stages[3:]] == [0.7] * 3 * pruning_helps
     assert [stage.image_size for stage in closer] == [128, 160, 192, 224]
@@ -109,7 +109,7 @@ def test_training_photos_that_were_moved_to_val_do_not_count(clone, data):
     for number in range(6):
         Path(f"data/train/cat/{number}.jpg").rename(f"data/val/cat/moved{number}.jpg")
     outcome = clone.run("tools", "accelerate", max_loss=15)
-    assert "Leaving out 6" in outcome.err
+    assert "leaves out 6 of 16" in outcome.err
     outcome.fails_with("10 val photos", "at least 13")
 
 

@@ -115,8 +115,8 @@ def test_look_alikes_are_not_copies_and_cost_linear_time(load, monkeypatch):
         (np.uint16, 0, 4000, (0, 4095)),
         (np.uint16, 0, 60000, None),
         (np.float32, 0, 1, None),
-        (np.float32, -5, 300, (-5, 300)),
-        (np.int32, -1000, 3000, (-1000, 3000)),
+        (np.float32, -5, 300, (-35.5, 330.5)),
+        (np.int32, -1000, 3000, (-1400, 3400)),
     ],
 )
 def test_deep_grey_gets_one_range_for_the_whole_set(clone, dtype, low, high, expected):
@@ -127,10 +127,10 @@ def test_deep_grey_gets_one_range_for_the_whole_set(clone, dtype, low, high, exp
             shares = rng.uniform(top - 0.3, top, (20, 20))
             shares[0, :2] = top - 0.3, top
             Image.fromarray((low + shares * (high - low)).astype(dtype)).save(f"data/{name}/{number}.tif")
-    assert ("Deep grey images are scaled" in clone.train(epochs=1).err) == bool(expected)
+    assert ("Deep images are scaled" in clone.train(epochs=1).err) == bool(expected)
     view = Classifier.load("weights/best.pth").view
     assert view.value_range == expected
-    assert 25 < view.pixels("data/dark/0.tif").mean() < 50 < 190 < view.pixels("data/light/0.tif").mean() < 230
+    assert 25 < view.pixels("data/dark/0.tif").mean() < 65 < 190 < view.pixels("data/light/0.tif").mean() < 230
 
 
 def test_imbalance_is_announced_and_balanced_accuracy_picks_best(clone, load, monkeypatch):
@@ -141,7 +141,7 @@ def test_imbalance_is_announced_and_balanced_accuracy_picks_best(clone, load, mo
     by_epoch = iter([always_a, finds_b, always_a])
     monkeypatch.setattr("quickvit.training.validation.Validator.logits", lambda *_: next(by_epoch))
     outcome = clone.train(epochs=3)
-    assert "a has 95% of the training photos" in outcome.err
+    assert "class b has 1 training photos, and a has 19" in outcome.err
     assert [row["val_accuracy"] for row in history_in("weights")] == [0.95, 0.85, 0.95]
     assert "best.pth is from epoch 2" in outcome.err
 
@@ -155,3 +155,16 @@ def test_the_summary_shows_ten_files_and_the_list_holds_all(clone, data):
     assert "loose08" in shown and "loose11" not in shown and "\x1b" not in shown and "48x40" in shown
     assert "loose11" in Path("weights/data.txt").read_text()
     assert not Path("weights/last.pth").exists()
+
+
+def test_the_range_is_kept_when_training_goes_on_from_a_checkpoint(clone):
+    rng = np.random.default_rng(0)
+    for folder, low, high in (("first", 29_500, 29_800), ("second", 29_600, 29_700)):
+        for name in ("a", "b"):
+            Path(folder, name).mkdir(parents=True)
+            for number in range(6):
+                Image.fromarray(rng.integers(low, high, (20, 20), np.uint16)).save(f"{folder}/{name}/{number}.tif")
+    clone.train(data_dir="first", output_dir="parent", epochs=1)
+    clone.train(data_dir="second", pretrained="parent/best.pth", epochs=1)
+    black, white = Classifier.load("weights/best.pth").view.value_range
+    assert (black, white) == Classifier.load("parent/best.pth").view.value_range and 29_400 < black < white < 29_900

@@ -81,8 +81,8 @@ def test_requests_that_cannot_work_are_refused(clone, trained, exported):
 
 def test_a_bad_onnx_file_is_named_for_what_it_is(clone, exported):
     model = onnx.load(exported / "fp32.onnx")
-    (entry,) = model.metadata_props
-    entry.value = json.dumps(json.loads(entry.value) | {"format_version": 2})
+    entry = model.metadata_props[0]
+    entry.value = json.dumps(json.loads(entry.value) | {"format_version": 3})
     onnx.save(model, "newer.onnx")
     entry.key = "someone else's"
     onnx.save(model, "foreign.onnx")

@@ -9,7 +9,6 @@ from support import photo
 from quickvit.data import families
 from quickvit.data.cache import Cache
 from quickvit.data.facts import FACTS, describe, identify
-from quickvit.data.image import read_photo
 from quickvit.data.preprocess import View
 
 SMOOTH = Image.Resampling.BILINEAR
@@ -199,7 +198,7 @@ def test_a_second_start_matches_nothing_until_something_changes(read, monkeypatc
 
 
 def test_identify_agrees_with_the_facts():
-    scene(0, (500, 333)).save("photo.jpg")
-    decoded = read_photo("photo.jpg", 64)
-    facts = np.array(describe("photo.jpg", decoded, None, -1), FACTS)
-    np.testing.assert_equal(identify("photo.jpg", decoded), (facts["checksum"], facts["digest"], facts["hash"]))
+    photo(0, (300, 200)).save("photo.jpg")
+    decoded = View(32, None).decode("photo.jpg")
+    (facts,) = np.array([describe("photo.jpg", decoded, None, 0)], FACTS)
+    np.testing.assert_equal(identify("photo.jpg", decoded), (facts["digest"], facts["grey"]))

@@ -111,8 +111,9 @@ def flip_a_byte(best, path):
         (lambda best, path: shutil.copy(best.with_name("samples.png"), path), "not a quickvit checkpoint"),
         (lambda best, path: torch.save(torch.load(best)["model"], path), "not a quickvit checkpoint"),
         (lambda best, path: torch.save(Trap(), path), "Python objects"),
-        (lambda best, path: torch.save(torch.load(best) | {"format_version": 2}, path), "newer"),
+        (lambda best, path: torch.save(torch.load(best) | {"format_version": 3}, path), "newer"),
         (lambda best, path: torch.save(torch.load(best) | {"model": {}}, path), "do not fit"),
+        (lambda best, path: torch.save(torch.load(best) | {"architecture": {"registers": 4}}, path), "newer"),
     ],
 )
 def test_a_bad_checkpoint_is_named_for_what_it_is(clone, best, make, message):

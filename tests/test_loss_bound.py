@@ -51,3 +51,13 @@ def test_labels_veto_an_original_that_is_right_more_often_than_it_says():
     view[:60] = view[:60].flip(1)
     plan = make_plan(make_trial("view", view, original, labels), None, {"view": 1.0}, 0.01)
     assert plan.loss_bound < 0.01 and plan.val_loss == 0.15 and not plan.is_within
+
+
+def test_on_balanced_accuracy_a_stage_cannot_give_up_a_rare_class():
+    labels = (torch.arange(2000) < 20).long()
+    original = 8 * torch.eye(2)[labels]
+    view = original.clone()
+    view[:6] = view[:6].flip(1)  # 0.3 points of accuracy, but 15 of balanced accuracy
+    plans = [make_plan(make_trial("view", view, original, labels, each), None, {"view": 1.0}, 0.01) for each in (0, 1)]
+    assert plans[0].is_within and not plans[1].is_within
+    assert [plan.val_loss for plan in plans] == pytest.approx([0.003, 0.15])

@@ -1,6 +1,7 @@
 """Colour profiles. They are written here from the published primaries, and checked against the plain formulas."""
 
 import struct
+import zlib
 from itertools import product
 
 import numpy as np
@@ -10,8 +11,11 @@ from PIL import Image, ImageCms, PngImagePlugin
 from support import photo
 
 from quickvit.data import profiles
+from quickvit.data.facts import identify
 from quickvit.data.formats import open_image
+from quickvit.data.identity import IDENTITY
 from quickvit.data.image import read_photo
+from quickvit.data.seen import SeenPhotos
 
 PICTURE = photo(1, (96, 64))
 D50 = (0.9642, 1.0, 0.8249)
@@ -119,3 +123,14 @@ def test_a_png_with_a_large_profile_is_read_and_converted():
     assert np.abs(decoded("a.png") - in_srgb(PICTURE, DISPLAY_P3, srgb_curve)).mean() < 0.5
     assert open_image("a.png").size == PICTURE.size
     assert PngImagePlugin.MAX_TEXT_CHUNK == 2**20
+
+
+def test_a_record_of_format_1_is_matched_at_its_own_size_and_without_the_profile():
+    photo(0, (600, 500)).save("trained.jpg", icc_profile=rgb_profile(ADOBE_RGB, adobe_curve))
+    photo(1, (600, 500)).save("fresh.jpg")
+    with Image.open("trained.jpg") as old:  # as that release worked it out, for a view of 64 px
+        old.draft(None, (64, 64))
+        seen = SeenPhotos(checksums=np.array([zlib.crc32(old.convert("L").reduce((3, 2)).tobytes())]), checksum_side=64)
+    paths = ["trained.jpg", "fresh.jpg"]
+    facts = np.array([identify(path, read_photo(path, 224)) for path in paths], IDENTITY)
+    assert seen.contains(paths, facts).tolist() == [True, False]

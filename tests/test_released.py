@@ -2,9 +2,13 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from support import REPO, losses, photo, probabilities
+
+from quickvit.checkpoint import Checkpoint
+from quickvit.settings import load_settings
 
 RELEASED = REPO / "tests/released"
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
@@ -19,6 +23,18 @@ def test_a_released_model_gives_the_same_answers(name):
 @pytest.mark.usefixtures("no_report")
 def test_a_released_run_resumes_from_the_middle_of_an_epoch(clone, data):
     shutil.copytree(RELEASED, "weights")
-    defaults_then = {"positions": "waves", "position_std": 0.2, "router_lr": 3e-4, "val_fraction": 0.1, "grid_size": 14}
-    clone.train("--resume", image_size=16, **defaults_then)
+    defaults_then = {"positions": "waves", "position_std": 0.2, "router_lr": 3e-4, "val_fraction": 0.1}
+    clone.train("--resume", **defaults_then)
     assert losses("weights") == pytest.approx(EXPECTED["resumed losses"], abs=1e-3)
+
+
+def test_the_released_config_loads_and_keeps_its_centre_crop():
+    for preset in (None, "speedrun", "finetune"):
+        view = load_settings(RELEASED / "config.py", preset).view
+        assert (view.crop_fraction, view.flip) == (0.875, True)
+
+
+def test_a_released_run_keeps_its_centre_crop_when_it_is_built_on(clone, data, no_report):
+    shutil.copytree(RELEASED, "weights")
+    clone.train(pretrained="weights/best.pth", embed_dim=None, output_dir="next", epochs=1)
+    assert Checkpoint.load(Path("next/best.pth")).preprocessing.crop_fraction == 0.875

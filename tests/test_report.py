@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -86,17 +87,6 @@ def test_hostile_names_stay_text_in_a_self_contained_report(clone):
         assert len(sources) >= 8 and all(source.startswith("data:image/") for source in sources)
 
 
-def test_evaluate_says_when_the_model_has_trained_on_the_photos(clone, data):
-    clone.train()
-    shutil.copytree("data/train", "moved")
-    assert "trained on about 100%" in clone.run("tools", "evaluate", "moved").err
-    assert "trained on about 100%" in Page("weights/evaluation.html").text
-    shutil.copy("weights/best.pth", "weights/from-another-run.pth")
-    assert "trained on" not in clone.run("tools", "evaluate", "moved", weights="weights/from-another-run.pth").err
-    assert "trained on" not in clone.run("tools", "evaluate", "data/val", weights="weights/last.pth").err
-    assert "trained on" not in Page("weights/last.pth.html").text
-
-
 def test_evaluate_agrees_with_training_and_matches_classes_by_name(clone, trained):
     flags = {"weights": trained / "weights/best.pth", "report": "out.html"}
     (result,) = clone.run("tools", "evaluate", trained / "data/test", "--json", **flags).records
@@ -108,3 +98,23 @@ def test_evaluate_agrees_with_training_and_matches_classes_by_name(clone, traine
     assert clone.run("tools", "evaluate", "some", "--json", **flags).records[0]["accuracy"] == 1
     write("some", "fox/1.jpg")
     clone.run("tools", "evaluate", "some", **flags).fails_with("class fox")
+
+
+def test_the_interval_of_the_best_of_many_epochs_still_holds_the_truth():
+    rng, labels = np.random.default_rng(0), np.zeros(10, int)
+    bests = rng.binomial(10, 0.5, (500, 30)).max(axis=1)
+    scores = [Scores(["a", "b"], [], labels, np.eye(2)[(np.arange(10) >= best) * 1], 30) for best in bests]
+    assert np.mean([each.interval[0] <= 0.5 for each in scores]) > 0.95
+    assert np.mean([replace(each, candidates=1).interval[0] <= 0.5 for each in scores]) < 0.8
+    assert "best of 30 epochs" in str(scores[0])
+
+
+def test_a_test_set_far_under_val_is_shown_and_pointed_at(clone):
+    write_set("data", train=15, val=20)
+    write("data", *(f"test/{name}/{number}.jpg" for name in ("cat", "dog") for number in range(20)), tint=0)
+    outcome = clone.train(epochs=4)
+    assert "best of 4 epochs" in outcome.out.splitlines()[0] and "best of" not in outcome.out.splitlines()[1]
+    page = Path("weights/report.html").read_text()
+    for text in (outcome.err, page):
+        assert "Test is 50 points under val" in text and "Class dog falls most" in text
+    assert "data/test/dog" in page[page.index("On test") :]

@@ -158,3 +158,20 @@ def test_a_best_that_could_not_be_written_keeps_last_from_naming_it(clone, data,
     monkeypatch.setattr(torch, "save", no_room_for_best)
     clone.run("train").fails_with("No space left", "best.pth")
     assert Checkpoint.load(Path("weights/last.pth")).training["progress"]["best"] == []
+
+
+def test_a_damaged_best_is_dealt_with_before_training(clone, data):
+    clone.train()
+    Path("weights/best.pth").write_bytes(cut := Path("weights/best.pth").read_bytes()[:500])
+    said = clone.train("--resume", epochs=3).err
+    assert said.index("best.pth cannot be used") < said.index("epoch 3/3")
+    assert Checkpoint.load(Path("weights/best.pth")) and Path("weights/best.pth.unreadable").read_bytes() == cut
+
+
+def test_the_run_and_whoever_loads_an_older_export_are_told(clone, data):
+    clone.train(epochs=1)
+    assert clone.run("tools", "export").status == 0
+    assert "older" not in clone.run("infer", "data/val", weights="weights/model.onnx").err
+    assert "older" not in clone.train("--resume").err
+    assert "model.onnx is now older" in clone.train("--resume", epochs=6).err
+    assert "model.onnx is older than" in clone.run("infer", "data/val", weights="weights/model.onnx").err

@@ -100,7 +100,7 @@ def test_a_bad_sweep_is_refused_before_any_work(clone, data, arguments, words):
 
 def test_it_says_when_the_photos_are_too_small(clone, data):
     outcome = clone.run("tools", "sweep", "--variants", "half-size", image_size=80, patch_size=20, epochs=1)
-    assert "about 35 real pixels" in outcome.out and "mean nothing" in outcome.out
+    assert "about 40 real pixels" in outcome.out and "mean nothing" in outcome.out
     assert json.loads(Path("weights/sweep/sweep.json").read_text())["variants"] == ["half-size"]
     assert "look better" in native_size_warning({"baseline": 224, "half-size": 112}, 175)
     assert not native_size_warning({"baseline": 224, "half-size": 112}, 224)

@@ -39,7 +39,7 @@ def test_a_run_learns_and_leaves_its_files(trained):
     assert history[-1]["val_accuracy"] > 0.9
     assert {"best.pth", "last.pth", "samples.png", "report.html"} <= {path.name for path in folder.iterdir()}
     best = torch.load(folder / "best.pth", weights_only=True)
-    assert (best["format_version"], best["classes"], best["training"]) == (1, ["bird", "cat", "dog"], None)
+    assert (best["format_version"], best["classes"], best["training"]) == (2, ["bird", "cat", "dog"], None)
 
 
 def test_32_twice_equals_64_with_a_ragged_last_group(clone, updates):

@@ -1,6 +1,6 @@
 """Checkpoints: tensors and plain values, saved atomically and loaded without running any pickle."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from quickvit.data.preprocess import Preprocessing
+from quickvit.data.seen import SeenPhotos
 from quickvit.messages import UserError, first_line
+from quickvit.migration import from_version_1
 from quickvit.model.architecture import ALL_PATCHES, Architecture
 from quickvit.model.factory import create_model
 from quickvit.model.fingerprint import fingerprint, is_same_code
@@ -17,7 +19,7 @@ from quickvit.model.vit import VisionTransformer
 from quickvit.settings import checked
 from quickvit.tensor_files import read_tensors, write_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class SkipRandomWeights(TorchFunctionMode):
@@ -40,6 +42,8 @@ class Checkpoint:
     # An accelerated model has a threshold. Where the likeliest class leads by less, its second stage answers instead.
     threshold: float | None = None
     second_stage: "Checkpoint | None" = None
+    seen: SeenPhotos = field(default_factory=SeenPhotos)  # the photos that it was trained on
+    made_from: str | None = None  # the stamp of the best.pth that an accelerated model was made from
 
     @property
     def is_accelerated(self) -> bool:
@@ -92,7 +96,9 @@ class Checkpoint:
             "threshold": self.threshold,
             "architecture": asdict(self.architecture),
             "preprocessing": asdict(self.preprocessing),
-            "second_look": self.second_stage and self.second_stage.contents(),
+            "second_look": self.second_stage and replace(self.second_stage, seen=SeenPhotos()).contents(),
+            "seen": self.seen.text,
+            "made_from": self.made_from,
             "fingerprint": fingerprint(self.architecture),
         }
 
@@ -117,6 +123,10 @@ class Checkpoint:
         try:
             if (version := contents["format_version"]) > FORMAT_VERSION:
                 raise UserError(f"{path} is from a newer quickvit (format version {version}). Upgrade to open it.")
+            for part, known in (("architecture", Architecture), ("preprocessing", Preprocessing)):
+                if unknown := sorted(contents[part].keys() - known.__annotations__.keys()):
+                    raise UserError(f"{path} is from a newer quickvit (it sets {unknown[0]}). Upgrade to open it.")
+            contents = from_version_1(contents) if version == 1 else contents
             return cls(
                 Architecture(**contents["architecture"]),
                 contents["classes"],
@@ -126,8 +136,10 @@ class Checkpoint:
                 contents["training"],
                 contents.get("threshold"),
                 cls.from_contents(second, path) if (second := contents.get("second_look")) else None,
+                SeenPhotos.from_text(contents["seen"]),
+                contents["made_from"],
             )
-        except (KeyError, TypeError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"{path} is damaged: it lacks {first_line(error)}. Use another copy.") from error
 
 

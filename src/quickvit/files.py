@@ -73,15 +73,17 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
-def write_csv(path: Path, header: Iterable[str]) -> Iterator[Callable[[Iterable[str]], None]]:
+def write_csv(
+    path: Path, header: Iterable[str], encoding: str = "utf-8-sig"
+) -> Iterator[Callable[[Iterable[object]], None]]:
     """Yields a function that writes one row."""
     with atomic_write(path) as file:
         # The byte-order mark is how Excel knows that the names are UTF-8.
-        text = io.TextIOWrapper(file, "utf-8-sig", errors="backslashreplace", newline="", write_through=True)
+        text = io.TextIOWrapper(file, encoding, errors="backslashreplace", newline="", write_through=True)
         writer = csv.writer(text)
 
-        def write_row(cells: Iterable[str]) -> None:
-            writer.writerow(map(spreadsheet_text, cells))
+        def write_row(cells: Iterable[object]) -> None:
+            writer.writerow(spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in cells)
 
         write_row(header)
         yield write_row

@@ -42,6 +42,7 @@ class DataSettings:
     cache_dir: Text | None
     cache_gb: Amount
     workers: Count | None
+    exclude: Text | None = None  # a config.py from before this setting lacks it
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class ModelSettings:
     model: Literal["tiny", "small", "base"]
     pretrained: Text | None
     image_size: Pixels | None
-    grid_size: Count
+    grid_size: Count | None
     stem: Literal["patch", "conv"] | None
     patch_size: Count | None
     embed_dim: Count | None
@@ -66,9 +67,9 @@ class ModelSettings:
 @dataclass(frozen=True)
 class ViewSettings:
     min_crop_area: Share
-    flip: Switch
+    flip: Switch | None
     jitter: Chance
-    crop_fraction: CropShare
+    crop_fraction: CropShare | None
     grayscale: Switch
     drop_rows_from: Pixels | None
 
@@ -132,12 +133,20 @@ class Settings:
     def flat(self) -> dict[str, Any]:
         return {name: value for section in SECTIONS for name, value in asdict(getattr(self, section)).items()}
 
+    def settled(self, values: Mapping[str, Any]) -> "Settings":
+        """With values that the run has worked out for itself. They count as chosen, so --resume keeps them."""
+        return settings_from(self.flat(), values, self.overrides)
+
 
 SECTIONS: dict[str, Any] = {part.name: part.type for part in fields(Settings) if part.name != "overrides"}
 TYPES: dict[str, Any] = {each.name: each.type for section in SECTIONS.values() for each in fields(section)}
 NEED_NO_TRAINING = ("image_size", "merge_tokens", "prune_keep")
 SET_BY_MODEL = ("embed_dim", "depth", "num_heads")
 SWITCH_WORDS = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
+
+
+def exclude_patterns(setting: str | None) -> list[str]:
+    return [pattern.strip() for pattern in (setting or "").split(";") if pattern.strip()]
 
 
 def checked(name: str, value: Any) -> Any:
@@ -231,9 +240,9 @@ def settings_from(
 
 def make_section(section: type[S], values: Mapping[str, Any], origin: str = "config.py") -> S:
     names = list(section.__annotations__)
-    if missing := [name for name in names if name not in values]:
+    if missing := [name for name in names if name not in values and not hasattr(section, name)]:
         raise UserError(f"{origin} does not set {', '.join(missing)}. Put the line back.")
-    return section(**{name: values[name] for name in names})
+    return section(**{name: values[name] for name in names if name in values})
 
 
 def _check_together(values: dict[str, Any], chosen: dict[str, Any]) -> None:

@@ -2,20 +2,21 @@
 
 import argparse
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from quickvit.accelerate.loss_bound import photos_needed
+from quickvit.accelerate.loss_bound import class_weights, photos_needed
 from quickvit.accelerate.search import MIN_SPEEDUP, Accelerator, make_student
 from quickvit.accelerate.table import search_points, search_table
 from quickvit.analysis.tradeoff import write_plot
 from quickvit.checkpoint import Checkpoint
-from quickvit.data.dataset import PhotoFolder, load_datasets
+from quickvit.data.dataset import load_datasets
+from quickvit.data.seen import PARTIAL_RECORD
 from quickvit.data.summary import summarise
 from quickvit.files import write_text
 from quickvit.messages import UserError, notice
+from quickvit.origin import stamp
 from quickvit.pretrained.sources import load_pretrained
 from quickvit.processes import ProcessGroup
 from quickvit.runtime import Runtime
@@ -29,10 +30,10 @@ from quickvit.settings import (
     read_config,
 )
 from quickvit.training.checks import check_folders
-from quickvit.training.past_run import RUN_FILES, PastRun
+from quickvit.training.past_run import RUN_FILES, PastRun, with_seen_photos
 
 MAX_LOSS_RANGE = (0.05, 50)
-FROM_THE_RUN = ("val_fraction", "seed", "flip", "cache_dir", "cache_gb")  # so that val is new to the original
+FROM_THE_RUN = ("val_fraction", "seed", "flip", "exclude", "cache_dir", "cache_gb")
 
 
 def run_accelerate(args: argparse.Namespace) -> None:
@@ -42,7 +43,7 @@ def run_accelerate(args: argparse.Namespace) -> None:
         raise UserError(f"--max-loss is {args.max_loss:g}. It is in points of accuracy: use 1 for 95% to 94%, say.")
     if (processes := ProcessGroup.join()).size > 1:
         raise UserError("accelerate runs in one process. Start it with python, not torchrun.")
-    original = Checkpoint.load(weights)
+    original = with_seen_photos(Checkpoint.load(weights), weights)
     if original.is_accelerated:
         raise UserError(f"{weights} is already accelerated. Name the model that it was made from with --weights.")
     _check_output(out)
@@ -52,22 +53,27 @@ def run_accelerate(args: argparse.Namespace) -> None:
     seed, flip = make_section(TrainingSettings, values).seed, make_section(ViewSettings, values).flip
     check_folders(data_settings, out.parent)
     runtime = Runtime.start(machine.device, machine.precision, processes)
-    student = make_student(original, load_pretrained(args.student))
+    student = make_student(original, backbone := load_pretrained(args.student))
 
-    data = load_datasets(data_settings, original.preprocessing.view, seed)
+    # Both models would get a photo right that they had learned, which would hide the loss.
+    seen = original.seen.merged(backbone.seen) if backbone else original.seen
+    if not seen.is_complete:
+        notice(PARTIAL_RECORD)
+    data = load_datasets(data_settings, original.preprocessing.view, seed, seen, original.classes)
     notice(summarise(data))
     if changed := sorted(set(data.classes) ^ set(original.classes)):
         raise UserError(
             f"these photos and the model have different classes ({', '.join(changed[:10])}). Check --data-dir."
         )
-    val = _unseen_photos(data.val, run)
-    if len(val) < (needed := photos_needed(max_loss)):
+    val, is_balanced = data.val, data.is_imbalanced
+    if len(val) < (needed := photos_needed(max_loss, class_weights(val.class_counts, is_balanced).max())):
+        rare = " in these class proportions, since a rare class counts as much as any other" * is_balanced
         raise UserError(
             f"{len(val)} val photos are too few for --max-loss {args.max_loss:g}, so nothing was written. That "
-            f"takes at least {needed}. Add photos that the model has never trained on, or allow more."
+            f"takes at least {needed}{rare}. Add photos that the model has never trained on, or allow more."
         )
 
-    accelerator = Accelerator(original, data.train, val, runtime, flip, seed)
+    accelerator = Accelerator(original, data.train, val, runtime, flip is not False, seed, is_balanced)
     search = accelerator.search(student, bool(args.student), max_loss)
     page = search_table(search, args.max_loss, str(runtime.device))
     print(page, end="", flush=True)
@@ -75,7 +81,7 @@ def run_accelerate(args: argparse.Namespace) -> None:
         raise UserError(
             f"nothing {MIN_SPEEDUP}x as fast is within --max-loss {args.max_loss:g}, so nothing was written."
         )
-    fast = search.build(plan)
+    fast = replace(search.build(plan), seen=data.seen, made_from=stamp(weights))
     scores, speed = accelerator.try_out(fast)
     if (speedup := speed * search.original_seconds) < MIN_SPEEDUP:
         raise UserError(
@@ -84,22 +90,14 @@ def run_accelerate(args: argparse.Namespace) -> None:
         )
     verdict = (
         f"\n{out} is {speedup:.2f}x as fast, measured on val, for an expected loss of {100 * plan.expected_loss:.2f} "
-        f"points.\n\n- Before: val {search.original_scores}\n- After: val {scores}\n"
+        f"points of {search.measure}.\n\n- Before: val {search.original_scores}\n- After: val {scores}\n"
     )
     fast.save(out)
     write_text(out.with_name(f"{out.name}.md"), page + verdict)
-    write_plot(out.with_name(f"{out.name}.svg"), search_points(search), "expected accuracy, down to the loss bound")
+    write_plot(
+        out.with_name(f"{out.name}.svg"), search_points(search), f"expected {search.measure}, down to the loss bound"
+    )
     print(verdict, end="")
-    if data.is_imbalanced:
-        notice("The classes are imbalanced. The loss bound is on plain accuracy, so compare the balanced figures too.")
-
-
-def _unseen_photos(val: PhotoFolder, run: PastRun | None) -> PhotoFolder:
-    """Both models would get a photo right that they had learned, which would hide the loss."""
-    is_learned = run.trained_on(val.photos.facts) if run else np.zeros(len(val), bool)
-    if is_learned.any():
-        notice(f"Leaving out {is_learned.sum():,} val photos that the model was trained on.")
-    return val.subset(np.flatnonzero(~is_learned))
 
 
 def _check_output(out: Path) -> None:
@@ -115,10 +113,9 @@ def _setting_values(args: argparse.Namespace, run: PastRun | None) -> dict[str, 
     """config.py's, then those that the original was trained with, then the flags. Training's recipe is not read."""
     values, _ = read_config(args.scripts / "config.py")
     if run:
-        values |= {name: run.settings[name] for name in FROM_THE_RUN}
+        values |= {name: run.settings.get(name) for name in FROM_THE_RUN}
         values |= {"data_dir": run.data_dir} if run.data_dir else {}
     else:
         values["flip"] = False  # left and right may matter
-        notice("No last.pth tells what these weights were trained on. The loss bound holds only if val is new to them.")
     given = {name: value for name in ("data_dir", "device") if (value := getattr(args, name))}
     return values | checked_layer(given, "a flag")

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quickvit.analysis.calibration import fit_temperature
-from quickvit.analysis.metrics import change_interval
+from quickvit.analysis.metrics import Z_95
 from quickvit.inference.cascade import margin
 
 STANDARD_ERRORS = 3.0  # of margin. The usual 1.6 is too little, since the luckiest of many plans gets picked
@@ -32,7 +32,8 @@ class Trial:
     divergence: float  # of its probabilities from the original's: a far steadier measure than a count of mistakes
     margins: np.ndarray  # the likeliest class's lead over the next
     expected_losses: np.ndarray
-    real_losses: np.ndarray  # 1 where only the original is right, and -1 where only this stage is
+    real_losses: np.ndarray  # the photo's weight where only the original is right; minus that where only this stage is
+    heaviest: float = 1.0  # the largest weight that a photo can have
 
 
 @dataclass(frozen=True)
@@ -49,19 +50,29 @@ class Plan:
     is_within: bool
 
 
-def make_trial(name: str, logits: Tensor, original_logits: Tensor, labels: Tensor) -> Trial:
+def class_weights(counts: np.ndarray, is_balanced: bool) -> np.ndarray:
+    """What one photo of each class counts for. With balanced accuracy, each class adds up to the same."""
+    if not is_balanced:
+        return np.ones(len(counts))
+    return np.where(counts > 0, counts.sum() / np.count_nonzero(counts) / counts.clip(min=1), 0)
+
+
+def make_trial(name: str, logits: Tensor, original_logits: Tensor, labels: Tensor, is_balanced: bool = False) -> Trial:
     """`original_logits` are already calibrated."""
+    weights = torch.from_numpy(class_weights(labels.bincount(minlength=logits.shape[1]).numpy(), is_balanced))
     temperature = fit_temperature(logits, labels)
     logits = logits / temperature
     chances = torch.lerp(original_logits, logits, _trust(logits, original_logits, labels)).softmax(dim=1)
+    chances = chances * weights
     photos, ours, theirs = torch.arange(len(labels)), logits.argmax(dim=1), original_logits.argmax(dim=1)
     return Trial(
         name,
         temperature,
         F.kl_div(logits.log_softmax(dim=1), original_logits.softmax(dim=1), reduction="batchmean").item(),
         margin(logits.softmax(dim=1).numpy()),
-        (chances[photos, theirs] - chances[photos, ours]).double().numpy(),
-        ((theirs == labels).long() - (ours == labels).long()).numpy(),
+        (chances[photos, theirs] - chances[photos, ours]).numpy(),
+        (((theirs == labels).long() - (ours == labels).long()) * weights[labels]).numpy(),
+        float(weights.max()),
     )
 
 
@@ -72,15 +83,18 @@ def _trust(logits: Tensor, original_logits: Tensor, labels: Tensor) -> float:
     return float(TRUSTS[((-misfits).softmax(dim=0).cumsum(dim=0) < TRUST_QUANTILE).sum()])
 
 
-def loss_bound(total: np.ndarray, squares: np.ndarray, count: int) -> np.ndarray:
+def loss_bound(total: np.ndarray, squares: np.ndarray, count: int, heaviest: float) -> np.ndarray:
     """From the sum of the photos' expected losses, and the sum of their squares."""
-    mean, mean_square = (total + UNSEEN_LOSS) / (count + 1), (squares + UNSEEN_LOSS**2) / (count + 1)
+    unseen = UNSEEN_LOSS * heaviest
+    mean, mean_square = (total + unseen) / (count + 1), (squares + unseen**2) / (count + 1)
     return mean + STANDARD_ERRORS * np.sqrt((mean_square - mean**2).clip(min=0) / count)
 
 
-def photos_needed(max_loss: float) -> int:
+def photos_needed(max_loss: float, heaviest: float) -> int:
     """With fewer, not even a model that agrees on every val photo could be trusted."""
-    return next(count for count in itertools.count(1) if loss_bound(np.zeros(()), np.zeros(()), count) <= max_loss)
+    return next(
+        count for count in itertools.count(1) if loss_bound(np.zeros(()), np.zeros(()), count, heaviest) <= max_loss
+    )
 
 
 def make_plan(first: Trial, second: Trial | None, seconds: Mapping[str, float], max_loss: float) -> Plan:
@@ -96,7 +110,7 @@ def make_plan(first: Trial, second: Trial | None, seconds: Mapping[str, float], 
         return before.sum() + np.concatenate([[0], (after - before)[order].cumsum()])
 
     totals = sums(first.expected_losses, then.expected_losses)
-    bounds = loss_bound(totals, sums(first.expected_losses**2, then.expected_losses**2), count)
+    bounds = loss_bound(totals, sums(first.expected_losses**2, then.expected_losses**2), count, first.heaviest)
     too_costly = np.flatnonzero(bounds > max_loss)
     again = min(count - 1, too_costly[-1] + 1) if second and len(too_costly) else 0
     threshold = float(first.margins[order[again]]) if again else 0.0
@@ -104,7 +118,9 @@ def make_plan(first: Trial, second: Trial | None, seconds: Mapping[str, float], 
     again = int(is_unsure.sum())  # fewer, if some are equally sure
 
     real_losses = np.where(is_unsure, then.real_losses, first.real_losses)
-    _, best_case = change_interval(int((real_losses < 0).sum()), int((real_losses > 0).sum()), count)
+    # The paired 95% interval, with one more photo lost and one more gained than were seen (Bonett and Price).
+    mean, mean_square = real_losses.sum() / (count + 2), ((real_losses**2).sum() + 2) / (count + 2)
+    least_loss = mean - Z_95 * np.sqrt((mean_square - mean**2) / (count + 2))
     return Plan(
         first=first,
         second=second if again else None,
@@ -115,7 +131,7 @@ def make_plan(first: Trial, second: Trial | None, seconds: Mapping[str, float], 
         expected_loss=totals[again] / count,
         loss_bound=bounds[again],
         val_loss=real_losses.mean(),
-        is_within=bounds[again] <= max_loss and -best_case <= max_loss,  # the labels can veto the probabilities
+        is_within=bounds[again] <= max_loss and least_loss <= max_loss,  # the labels can veto the probabilities
     )
 
 

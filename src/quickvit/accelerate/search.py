@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from quickvit.accelerate.distillation import distil_stages
 from quickvit.accelerate.loss_bound import Plan, Trial, best_plan, make_trial
-from quickvit.accelerate.shortlist import shortlist
+from quickvit.accelerate.shortlist import CENTRES, shortlist
 from quickvit.accelerate.stage import Stage
 from quickvit.analysis.metrics import Scores
 from quickvit.analysis.speed import photos_per_second, timed_pass
@@ -43,6 +43,11 @@ class Search:
     plans: list[Plan]  # the best that starts with each stage, fastest first
     original_seconds: float
     original_scores: Scores
+    is_balanced: bool
+
+    @property
+    def measure(self) -> str:
+        return "balanced accuracy" if self.is_balanced else "accuracy"
 
     @property
     def chosen(self) -> Plan | None:
@@ -80,10 +85,20 @@ def make_student(original: Checkpoint, backbone: Checkpoint | None) -> Checkpoin
 
 class Accelerator:
     def __init__(
-        self, original: Checkpoint, train: PhotoFolder, val: PhotoFolder, runtime: Runtime, flip: bool, seed: int
+        self,
+        original: Checkpoint,
+        train: PhotoFolder,
+        val: PhotoFolder,
+        runtime: Runtime,
+        flip: bool,
+        seed: int,
+        is_balanced: bool,
     ) -> None:
         self.original, self.runtime, self.flip, self.seed = original, runtime, flip, seed
-        some = np.random.default_rng(seed).permutation(len(val))[:MAX_VAL_PHOTOS]
+        self.is_balanced = is_balanced
+        # Rare classes need every photo, so for balanced accuracy the common ones are the first to be cut.
+        chances = val.balanced_chances if is_balanced else None
+        some = np.random.default_rng(seed).choice(len(val), min(len(val), MAX_VAL_PHOTOS), replace=False, p=chances)
         val = val.subset(np.sort(some))
         self.classes, self.labels = val.classes, torch.from_numpy(val.labels)
         self.train, self.val = Loader(train.photos, runtime), Loader(val.photos, runtime)
@@ -106,11 +121,12 @@ class Accelerator:
         def cost(stage: Stage) -> float:
             return multiply_adds(stage.of(student).architecture, 0) / multiply_adds(self.original.architecture, 0)
 
-        firsts, second_stages = shortlist(student.architecture, try_stage, cost, max_loss, is_new_backbone)
+        centres = CENTRES if self.original.preprocessing.crop_fraction else (1.0,)  # whole photos stay whole
+        firsts, second_stages = shortlist(student.architecture, try_stage, cost, centres, max_loss, is_new_backbone)
         models = {trial.name: stage.of(student) for stage, trial in second_stages.items()} | {ORIGINAL: self.original}
         trials = [
             *second_stages.values(),
-            make_trial(ORIGINAL, self.original_logits, self.original_logits, self.labels),
+            make_trial(ORIGINAL, self.original_logits, self.original_logits, self.labels, self.is_balanced),
         ]
 
         mean_cost = float(np.mean([cost(stage) for stage in firsts]))
@@ -128,7 +144,13 @@ class Accelerator:
         times = {name: 1 / speed for name, speed in speeds.items()}
         plans = [best_plan(trial, trials, times, max_loss) for trial in trials if trial.name != ORIGINAL]
         plans.sort(key=lambda plan: plan.seconds)
-        return Search(models, plans, 1 / speeds[ORIGINAL], self._scores(self.original_logits.softmax(dim=1).numpy()))
+        return Search(
+            models,
+            plans,
+            1 / speeds[ORIGINAL],
+            self._scores(self.original_logits.softmax(dim=1).numpy()),
+            self.is_balanced,
+        )
 
     def try_out(self, fast: Checkpoint) -> tuple[Scores, float]:
         """The finished model on val, as inference will run it, and its photos a second."""
@@ -148,7 +170,7 @@ class Accelerator:
         return replace(student, model=student.model | weights), features
 
     def _trial(self, name: str, model: Checkpoint) -> Trial:
-        return make_trial(name, self._answers(model, self.val)[1], self.original_logits, self.labels)
+        return make_trial(name, self._answers(model, self.val)[1], self.original_logits, self.labels, self.is_balanced)
 
     def _answers(self, checkpoint: Checkpoint, loader: Loader) -> tuple[Tensor, Tensor]:
         """Features and calibrated logits."""

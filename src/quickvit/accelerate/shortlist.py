@@ -28,6 +28,7 @@ def shortlist(
     architecture: Architecture,
     try_stage: Callable[[Stage], Trial],
     cost: Callable[[Stage], float],
+    centres: tuple[float, ...],
     max_loss: float,
     is_new_backbone: bool,
 ) -> tuple[list[Stage], dict[Stage, Trial]]:
@@ -37,7 +38,7 @@ def shortlist(
     """
     trial, cost, full, patch = cache(try_stage), cache(cost), architecture.grid_size, architecture.patch_size
     half_size = max(1, round(full / 2)) * patch
-    centre = min(CENTRES, key=lambda centre: trial(Stage(half_size, centre=centre)).divergence)
+    centre = min(centres, key=lambda centre: trial(Stage(half_size, centre=centre)).divergence)
 
     def plain(grid: int) -> Stage:
         """From half the size up to the whole, a stage takes in ever more of the edges."""

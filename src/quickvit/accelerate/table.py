@@ -20,13 +20,14 @@ def search_table(search: Search, max_points: float, device: str) -> str:
 
     return (
         f"{markdown_table([cells(plan) for plan in search.plans])}\n\n"
-        f"The original runs {1 / search.original_seconds:,.1f} photos/s on {device}. Losses are in points, and the "
-        f"loss bound must be within {max_points:g}. The worst case is the speed if every photo needs both stages.\n"
+        f"The original runs {1 / search.original_seconds:,.1f} photos/s on {device}. Losses are in points of "
+        f"{search.measure}, and the loss bound must be within {max_points:g}. "
+        "The worst case is the speed if every photo needs both stages.\n"
     )
 
 
 def search_points(search: Search) -> dict[str, list[Point]]:
-    accuracy = search.original_scores.accuracy
+    accuracy = search.original_scores.balanced_accuracy if search.is_balanced else search.original_scores.accuracy
     series = {"the original": [Point(1 / search.original_seconds, accuracy, accuracy, accuracy)]}
     for plan in search.plans:
         name = "; then ".join(t.name for t in (plan.first, plan.second) if t) + " (chosen)" * (plan is search.chosen)

@@ -1,15 +1,32 @@
 """Scores a trained model on a folder of labelled photos."""
 
 import time
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from quickvit.analysis.metrics import Scores
+from quickvit.data.facts import identify
 from quickvit.data.findings import Findings, check_readable
 from quickvit.data.folder import scan_labelled_folder
+from quickvit.data.identity import IDENTITY
 from quickvit.data.image import UnreadableImage
-from quickvit.inference.predictor import Classifier, Engine
+from quickvit.data.parallel import chunks, core_count, ordered_map
+from quickvit.data.preprocess import View
+from quickvit.data.seen import SeenPhotos
+from quickvit.inference.predictor import Engine, check_finite, repays_forking
 from quickvit.messages import progress_bar
+
+PHOTOS_A_JOB = 16
+
+
+class Evaluation(NamedTuple):
+    fresh: Scores | None  # the headline: photos that the model has never trained on
+    trained_on: Scores | None
+    photos_per_second: float  # of the model alone
+    findings: Findings
 
 
 class TimedEngine:
@@ -17,8 +34,6 @@ class TimedEngine:
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.seconds = engine, 0.0
-        self.classes, self.preprocessing = engine.classes, engine.preprocessing
-        self.temperature, self.batch_size, self.place = engine.temperature, engine.batch_size, engine.place
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         started = time.perf_counter()
@@ -27,25 +42,34 @@ class TimedEngine:
         return probabilities
 
 
-def score_folder(classifier: Classifier, folder: str) -> tuple[Scores, float, Findings]:
-    """The scores, the photos a second of the model alone, and what was left out."""
-    findings = Findings()
-    samples = scan_labelled_folder(folder, classifier.classes, findings)
-    paths = [path for path, _ in samples]
-    engine = TimedEngine(classifier.engine)
-    probabilities = np.empty((len(paths), len(classifier.classes)), np.float32)
-    kept: list[int] = []
-    problems = {}
+def read_and_identify(view: View, paths: list[str]) -> list[tuple[np.ndarray, object] | UnreadableImage]:
+    results: list[tuple[np.ndarray, object] | UnreadableImage] = []
+    for path in paths:
+        try:
+            photo = view.decode(path)
+            results.append((np.asarray(view.cut(photo.image)), identify(path, photo)))
+        except UnreadableImage as error:
+            results.append(error)
+    return results
+
+
+def score_folder(engine: Engine, folder: str, seen: SeenPhotos) -> Evaluation:
+    findings, timed = Findings(), TimedEngine(engine)
+    labels = dict(scan_labelled_folder(folder, engine.classes, findings))
+    paths, read = list(labels), partial(read_and_identify, engine.preprocessing.view)
+    decoded = ordered_map(read, chunks(paths, PHOTOS_A_JOB), min(core_count(), 8), repays_forking(paths))
+    answers, identities = [], []
+    problems: dict[str, str] = {}
     with progress_bar("scoring", len(paths)) as bar:
-        for index, result in enumerate(Classifier(engine).stream(paths, processes=True)):
-            if isinstance(result, UnreadableImage):
-                problems[paths[index]] = result.reason
-            else:
-                probabilities[len(kept)] = list(result.probabilities.values())
-                kept.append(index)
-            bar.update()
+        for batch in chunks(chain.from_iterable(decoded), engine.batch_size):
+            problems |= {str(each.source): each.reason for each in batch if isinstance(each, UnreadableImage)}
+            if readable := [each for each in batch if not isinstance(each, UnreadableImage)]:
+                answers.append(check_finite(timed(np.stack([pixels for pixels, _ in readable]))))
+                identities += [identity for _, identity in readable]
+            bar.update(len(batch))
     check_readable(folder, paths, problems)
     findings.left_out += problems.items()
-    labels = np.array([samples[index][1] for index in kept])
-    scores = Scores(classifier.classes, [paths[index] for index in kept], labels, probabilities[: len(kept)])
-    return scores, len(kept) / engine.seconds, findings
+    paths = [path for path in paths if path not in problems]
+    scores = Scores(engine.classes, paths, np.array([labels[path] for path in paths]), np.concatenate(answers))
+    is_seen = seen.contains(paths, np.array(identities, IDENTITY))
+    return Evaluation(scores.subset(~is_seen), scores.subset(is_seen), len(paths) / timed.seconds, findings)

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,11 @@ Z_95 = 1.959964
 CALIBRATION_BINS = 10
 
 
-def wilson_interval(share: float, count: int) -> tuple[float, float]:
+def wilson_interval(share: float, count: int, z: float = Z_95) -> tuple[float, float]:
     """The 95% interval of a share. Unlike the usual plus or minus, it stays honest near 100% and on few photos."""
-    centre = share + Z_95**2 / (2 * count)
-    margin = Z_95 * math.sqrt(share * (1 - share) / count + Z_95**2 / (4 * count**2))
-    scale = 1 + Z_95**2 / count
+    centre = share + z**2 / (2 * count)
+    margin = z * math.sqrt(share * (1 - share) / count + z**2 / (4 * count**2))
+    scale = 1 + z**2 / count
     return max(0.0, (centre - margin) / scale), min(1.0, (centre + margin) / scale)
 
 
@@ -39,6 +41,11 @@ class Scores:
     paths: list[str]
     labels: np.ndarray  # [N]
     probabilities: np.ndarray  # [N, classes]
+    candidates: int = 1  # this model is the best of so many on these same photos
+
+    def subset(self, is_chosen: np.ndarray) -> "Scores | None":
+        paths = list(compress(self.paths, is_chosen))
+        return Scores(self.classes, paths, self.labels[is_chosen], self.probabilities[is_chosen]) if paths else None
 
     @cached_property
     def predictions(self) -> np.ndarray:
@@ -58,7 +65,9 @@ class Scores:
 
     @property
     def interval(self) -> tuple[float, float]:
-        return wilson_interval(self.accuracy, len(self.labels))
+        """The best of many was probably lucky, so its lower end has to hold for all of them at once (Bonferroni)."""
+        low, _ = wilson_interval(self.accuracy, len(self.labels), NormalDist().inv_cdf(1 - 0.025 / self.candidates))
+        return low, wilson_interval(self.accuracy, len(self.labels))[1]
 
     def _by_class(self, labels: np.ndarray) -> np.ndarray:
         return np.bincount(labels, minlength=len(self.classes))
@@ -126,4 +135,20 @@ class Scores:
         return (
             f"accuracy {self.accuracy:.2%} (95% interval {low:.1%} to {high:.1%}), "
             f"balanced {self.balanced_accuracy:.2%}, on {len(self.labels):,} photos"
+        ) + f"; these photos chose the best of {self.candidates} epochs, and the interval allows for that" * (
+            self.candidates > 1
         )
+
+
+def describe_gap(scores: dict[str, Scores]) -> str | None:
+    """A sentence, if test is lower than val by more than chance explains."""
+    if not ({"val", "test"} <= scores.keys() and scores["test"].interval[1] < scores["val"].interval[0]):
+        return None
+    val, test = scores["val"], scores["test"]
+    worst = int(np.nan_to_num(val.recall - test.recall, nan=-1).argmax())
+    return (
+        f"Test is {100 * (val.accuracy - test.accuracy):.0f} points under val, which is more than chance. The test "
+        f"photos probably differ from the training photos, so expect the test score on photos like them. Class "
+        f"{val.classes[worst]} falls most: "
+        f"its recall is {val.recall[worst]:.0%} on val and {test.recall[worst]:.0%} on test."
+    )

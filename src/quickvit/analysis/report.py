@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from quickvit.analysis.metrics import Scores
+from quickvit.analysis.metrics import Scores, describe_gap
 from quickvit.data.image import UnreadableImage
 from quickvit.data.preprocess import View
 from quickvit.files import write_text
@@ -31,36 +31,38 @@ def write_report(
     settings: dict[str, Any],
     history: Sequence[Mapping[str, Any]],
 ) -> None:
-    """Every split in `scores` gets its headline figures. The first is shown in detail."""
+    """Every split in `scores` gets its headline figures, and then a part of its own."""
     try:
         jinja = require("jinja2", "it")
         charts = require("quickvit.analysis.charts", "it")
     except UserError as error:
         notice(f"Skipped the report: {error}")
         return
-    split, shown = next(iter(scores.items()))
-    whole_photo = View(THUMBNAIL_SIDE, 1.0, view.value_range)
-    confusions = shown.confusions()
-    examples = np.linspace(0, len(shown.paths) - 1, min(ATTENTION_MAPS, len(shown.paths)), dtype=int).tolist()
+    whole_photo = View(THUMBNAIL_SIDE, None, view.value_range)
+
+    def details(shown: Scores) -> dict[str, Any]:
+        confusions = shown.confusions()
+        examples = np.linspace(0, len(shown.paths) - 1, min(ATTENTION_MAPS, len(shown.paths)), dtype=int).tolist()
+        by_class = zip(shown.classes, shown.support, shown.precision, shown.recall, strict=True)
+        attention = draw_attention and _pictures(shown, examples, lambda photo: draw_attention(view.pixels(photo)))
+        return {
+            "scores": shown,
+            "calibration": _data_url("svg+xml", charts.calibration_chart(shown)),
+            "by_class": sorted(by_class, key=lambda row: np.nan_to_num(row[3], nan=2)),
+            "matrix": _matrix(confusions, shown.support),
+            "confused": [cell for cell in confusions if cell[0] != cell[1]][:CONFUSED_PAIRS],
+            "mistakes": _pictures(shown, shown.confident_mistakes(MISTAKES), lambda p: whole_photo.decode(p).image),
+            "attention": attention,
+        }
+
     template = jinja.Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"), autoescape=True)
     page = template.render(
         scores=scores,
-        split=split,
-        shown=shown,
-        classes=shown.classes,
+        details={name: details(result) for name, result in scores.items()},
+        gap=describe_gap(scores),
+        classes=next(iter(scores.values())).classes,
         temperature=temperature,
         curves=_data_url("svg+xml", charts.training_curves(history)) if len(history) > 1 else None,
-        calibration=_data_url("svg+xml", charts.calibration_chart(shown)),
-        by_class=sorted(
-            zip(shown.classes, shown.support, shown.precision, shown.recall, strict=True),
-            key=lambda row: np.nan_to_num(row[3], nan=2),
-        ),
-        matrix=_matrix(confusions, shown.support),
-        confused=[cell for cell in confusions if cell[0] != cell[1]][:CONFUSED_PAIRS],
-        mistakes=_pictures(shown, shown.confident_mistakes(MISTAKES), lambda photo: whole_photo.decode(photo).image),
-        attention=_pictures(shown, examples, lambda photo: draw_attention(view.pixels(photo)))
-        if draw_attention
-        else [],
         summary=summary,
         settings=settings,
     )

@@ -27,6 +27,13 @@ from quickvit.settings import NEED_NO_TRAINING, TYPES, Switch
 DEFAULT_WEIGHTS = "weights/best.pth"
 
 
+class Collect(argparse.Action):
+    """For a flag that may be given several times."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, ";".join(filter(None, [getattr(namespace, self.dest, None), value])))
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
@@ -57,10 +64,13 @@ class Parser(argparse.ArgumentParser):
         source = defaults_file.read_text(encoding="utf-8-sig", errors="replace") if defaults_file.exists() else ""
         lines = dict(re.findall(r"^(\w+) *= *(.*)", source, re.MULTILINE))
         for name, kind in TYPES.items():
-            bare_flag: dict[str, Any] = {"nargs": "?", "const": True} if kind is Switch or name == "compile" else {}
+            options: dict[str, Any] = (
+                {"nargs": "?", "const": True} if kind is Switch or name in ("flip", "compile") else {}
+            )
             help_text = lines.get(name, "").replace("%", "%%")
             flag = f"--{name.replace('_', '-')}"
-            group.add_argument(flag, default=argparse.SUPPRESS, metavar="X", help=help_text, **bare_flag)
+            options |= {"action": Collect} if name == "exclude" else {}
+            group.add_argument(flag, default=argparse.SUPPRESS, metavar="X", help=help_text, **options)
 
 
 def model_changes(args: argparse.Namespace) -> dict[str, Any]:

@@ -3,10 +3,12 @@
 import argparse
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from quickvit.commands.console import DEFAULT_WEIGHTS, Parser, model_changes
 from quickvit.messages import UserError, notice
+from quickvit.settings import exclude_patterns
 
 
 def make_parser(scripts: Path) -> Parser:
@@ -33,7 +35,7 @@ def make_parser(scripts: Path) -> Parser:
     kinds = command.add_mutually_exclusive_group()
     kinds.add_argument("--int8", dest="kind", action="store_const", const="int8", help="quantise, for a CPU")
     kinds.add_argument("--fp16", dest="kind", action="store_const", const="fp16", help="half precision, for TensorRT")
-    command.add_argument("--data-dir", metavar="DIR", help="real photos to check on; default: those it was trained on")
+    command.add_argument("--data-dir", metavar="DIR", help="real photos to check on; default: the folder of its run")
     command.set_defaults(run=export, kind="fp32")
 
     command = commands.add_parser("sweep", help="train and compare cheaper variants of one recipe")
@@ -67,6 +69,7 @@ def evaluate(args: argparse.Namespace) -> None:
     from quickvit.analysis.evaluation import score_folder
     from quickvit.analysis.report import write_report
     from quickvit.commands.infer import load_classifier, painter
+    from quickvit.data.seen import PARTIAL_RECORD
 
     weights = Path(args.weights)
     report = args.report or weights.with_name(f"{'evaluation' if weights.name == 'best.pth' else weights.name}.html")
@@ -75,38 +78,48 @@ def evaluate(args: argparse.Namespace) -> None:
     if report.resolve().is_relative_to(Path(args.folder).resolve()):
         raise UserError(f"{report} is inside {args.folder}, where nothing is ever written. Move it with --report.")
     classifier = load_classifier(args)
-    scores, speed, findings = score_folder(classifier, args.folder)
-    summary = "\n".join([f"{len(scores.labels):,} photos in {args.folder}.", *findings.describe()])
-    if weights.suffix.lower() != ".onnx":  # which must not import torch
-        from quickvit.training.past_run import RUN_FILES, PastRun
+    engine, seen = classifier.engine, classifier.engine.seen
+    if seen.is_empty and weights.suffix.lower() != ".onnx":  # which must not import torch
+        from quickvit.checkpoint import Checkpoint
+        from quickvit.training.past_run import with_seen_photos
 
-        run = PastRun.beside(weights, classifier.classes) if weights.name in RUN_FILES else None
-        if run and (share := run.share_trained_on(scores.paths)):
-            summary += f"\nThe model trained on about {share:.0%} of these photos, so new ones will score lower."
-    notice(summary)
-    result = scores.as_dict() | {"images_per_second": speed}
-    print(json.dumps(result) if args.json else f"{scores}, {speed:,.1f} photos/s", flush=True)
-    settings = {"weights": args.weights, **vars(classifier.engine.preprocessing)}
-    paint = painter(classifier, "attention")
+        seen = with_seen_photos(Checkpoint.load(weights), weights).seen
+    fresh, trained_on, speed, findings = score_folder(engine, args.folder, seen)
+    scores = {name: part for name, part in ((args.folder, fresh), ("photos that it trained on", trained_on)) if part}
+    lines = [f"{sum(len(part.labels) for part in scores.values()):,} photos in {args.folder}.", *findings.describe()]
+    if not seen.is_complete:
+        lines.append(PARTIAL_RECORD)
+    if trained_on:
+        lines.append(f"Scored apart, since the model trained on them or on their twins: {trained_on}.")
+    notice(summary := "\n".join(lines))
+    if args.json:
+        headline = fresh.as_dict() if fresh else dict.fromkeys(next(iter(scores.values())).as_dict()) | {"images": 0}
+        print(json.dumps(headline | {"images_per_second": speed, "trained_on": trained_on and trained_on.as_dict()}))
+    else:
+        print(f"{fresh}, {speed:,.1f} photos/s" if fresh else "No score: none of these photos is new to the model.")
+    settings = {"weights": args.weights, **vars(engine.preprocessing)}
     write_report(
-        report, {args.folder: scores}, classifier.view, classifier.engine.temperature, paint, summary, settings, []
+        report, scores, classifier.view, engine.temperature, painter(classifier, "attention"), summary, settings, []
     )
 
 
 def export(args: argparse.Namespace) -> None:
     from quickvit.checkpoint import Checkpoint
     from quickvit.export.model import export_model
-    from quickvit.training.past_run import PastRun
+    from quickvit.origin import stamp
+    from quickvit.training.past_run import PastRun, with_seen_photos
 
     weights = Path(args.weights)
-    checkpoint = Checkpoint.load(weights).changed(**model_changes(args))
+    checkpoint = with_seen_photos(Checkpoint.load(weights), weights).changed(**model_changes(args))
+    checkpoint = replace(checkpoint, made_from=checkpoint.made_from or stamp(weights))
     stem = weights.stem if checkpoint.is_accelerated else "model"  # the original's export stays
     out = args.out or weights.with_name(f"{stem}.onnx" if args.kind == "fp32" else f"{stem}-{args.kind}.onnx")
     if out.suffix.lower() != ".onnx":
         raise UserError(f"--out is {out}. Give it a name that ends in .onnx, which is how infer.py knows it.")
     run = None if args.data_dir else PastRun.beside(weights, checkpoint.classes)
     data_dir = run.data_dir if run else args.data_dir
-    agreement = export_model(checkpoint, args.kind, data_dir, out)
+    exclude = exclude_patterns(run.settings.get("exclude") if run else None)
+    agreement = export_model(checkpoint, args.kind, data_dir, exclude, out)
     print(f"{out}: {out.stat().st_size / 1e6:.1f} MB, {agreement}")
 
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+from quickvit.analysis.metrics import describe_gap
 from quickvit.analysis.pictures import attention_picture
 from quickvit.analysis.report import write_report
 from quickvit.commands.console import Parser
@@ -14,6 +15,7 @@ from quickvit.data.summary import summarise
 from quickvit.files import write_text
 from quickvit.inference.pytorch import Scorer
 from quickvit.messages import UserError, notice, require
+from quickvit.origin import made_files
 from quickvit.processes import ProcessGroup
 from quickvit.runtime import Runtime
 from quickvit.settings import TYPES, load_settings
@@ -66,9 +68,15 @@ def report_results(recorder: Recorder) -> None:
     if not recorder.run.runtime.processes.is_main:
         return
     folder, progress = recorder.run.outputs.folder, recorder.progress
-    notice(f"{folder / 'best.pth'} is from epoch {progress.best_epoch}.")
+    source = f"is from epoch {progress.best_epoch}" if progress.best_epoch else "has the backbone as it was given"
+    notice(f"{folder / 'best.pth'} {source}.")
+    if recorder.run.resumed and recorder.best_val_logits is not None:
+        for made in made_files(folder):
+            notice(f"{made} is now older than best.pth. Make it again to get the new weights.")
     for split, result in scores.items():
         print(f"{split} {result}", flush=True)
+    if gap := describe_gap(scores):
+        notice(gap)
     results: dict[str, object] = {"best_epoch": progress.best_epoch, "router_overlap": progress.router_overlap}
     results |= {split: result.as_dict() | {"mistakes": result.mistakes} for split, result in scores.items()}
     write_text(folder / "results.json", json.dumps(results, indent=2) + "\n")

@@ -13,13 +13,15 @@ from quickvit.settings import ViewSettings
 
 MAX_ASPECT = 4 / 3
 CROP_TRIES = 10
+WHOLE_SHARE = 0.5  # of the training views are not cropped, since what the label is about may lie at the edge
 MAX_ZOOM = 0.15  # of the side
 
 
 def draw_augmentations(sizes: np.ndarray, settings: ViewSettings, rng: np.random.Generator) -> np.ndarray:
     """[N, 2] native sizes -> [N, 8]: left, top, width, height as shares of the frame; flip; three colour factors."""
     count = len(sizes)
-    aspect = sizes[:, :1] / sizes[:, 1:]  # the cache holds squares, so a crop's true shape comes from here
+    # The cache holds squares. A model that sees centre crops needs true shapes; one that sees whole photos, squeezed.
+    aspect = sizes[:, :1] / sizes[:, 1:] if settings.crop_fraction else np.ones((count, 1))
     box = _box_shape(aspect, aspect.clip(1 / MAX_ASPECT, MAX_ASPECT))  # for photos that no try fits
     fitted = np.zeros(count, bool)
     for _ in range(CROP_TRIES):
@@ -30,21 +32,26 @@ def draw_augmentations(sizes: np.ndarray, settings: ViewSettings, rng: np.random
         box[fits] = attempt[fits]
         fitted |= fits
     corner = (1 - box) * np.where(fitted[:, None], rng.random((count, 2)), 0.5)
-    flip = (rng.random((count, 1)) < 0.5) & settings.flip
+    flip = (rng.random((count, 1)) < 0.5) & (settings.flip is not False)
     colour = rng.uniform(1 - settings.jitter, 1 + settings.jitter, (count, 3))
+    if not settings.crop_fraction:
+        is_whole = rng.random(count) < WHOLE_SHARE
+        corner[is_whole], box[is_whole] = 0, 1
     return np.hstack([corner, box, flip, colour]).astype(np.float32)
 
 
-def centre_crops(sizes: np.ndarray, crop_fraction: float) -> np.ndarray:
+def centre_crops(sizes: np.ndarray, crop_fraction: float | None) -> np.ndarray:
     """Parameters that cut the validation view out of a cached frame."""
-    box = _box_shape(sizes[:, :1] / sizes[:, 1:], 1.0) * crop_fraction
+    box = _box_shape(sizes[:, :1] / sizes[:, 1:], 1.0) * crop_fraction if crop_fraction else np.ones(sizes.shape)
     return np.hstack([(1 - box) / 2, box, np.zeros((len(box), 1)), np.ones((len(box), 3))]).astype(np.float32)
 
 
-def zoomed_crops(sizes: np.ndarray, crop_fraction: float, flip: bool, rng: np.random.Generator) -> np.ndarray:
+def zoomed_crops(sizes: np.ndarray, crop_fraction: float | None, flip: bool, rng: np.random.Generator) -> np.ndarray:
     """Random crops from just inside the validation view, for which an answer about that view still holds."""
     parameters = centre_crops(sizes, crop_fraction)
     spare = parameters[:, 2:4] * rng.uniform(0, MAX_ZOOM, (len(parameters), 1))
+    if not crop_fraction:
+        spare[rng.random(len(spare)) < WHOLE_SHARE] = 0
     parameters[:, :2] += spare * rng.random(spare.shape)
     parameters[:, 2:4] -= spare
     parameters[:, 4] = (rng.random(len(parameters)) < 0.5) & flip

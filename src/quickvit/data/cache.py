@@ -26,7 +26,7 @@ from quickvit.files import atomic_write
 from quickvit.messages import notice, progress_bar
 from quickvit.settings import DataSettings
 
-VERSION = 3  # raise it when decoding or matching changes, so that old entries are not used
+VERSION = 4  # raise it when decoding or matching changes, so that old entries are not used
 ENTRY_NAME = re.compile(r"shelf-[0-9a-f]{16}")
 SYNC_BYTES = 2**26
 DISK_RESERVE = 2 * 10**9  # bytes left free for checkpoints

@@ -1,7 +1,5 @@
 """From a data folder to checked train, val and test sets with no photo in common."""
 
-import os
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -10,13 +8,15 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 from quickvit.data.cache import Cache, Photos, digest
-from quickvit.data.duplicates import find_copies
 from quickvit.data.findings import Findings, check_readable
-from quickvit.data.folder import Sample, scan_training_folder
+from quickvit.data.folder import Layout, Sample, scan_training_folder
+from quickvit.data.leaks import Found, has_most_classes, without_leaks
 from quickvit.data.preprocess import View
+from quickvit.data.seen import SeenPhotos
+from quickvit.data.split import hold_out
 from quickvit.data.statistics import is_imbalanced, shared_value_range
 from quickvit.messages import UserError
-from quickvit.settings import DataSettings
+from quickvit.settings import DataSettings, exclude_patterns
 
 
 class PhotoFolder(ImageFolder):
@@ -56,6 +56,9 @@ def _load_image(view: View, path: str) -> Image.Image:
 class Datasets:
     splits: dict[str, PhotoFolder]
     findings: Findings
+    found: Found
+    is_own_split: bool
+    seen: SeenPhotos  # by the weights, once they have been trained on these photos
 
     @property
     def train(self) -> PhotoFolder:
@@ -75,112 +78,89 @@ class Datasets:
 
     @cached_property
     def signature(self) -> str:
-        """The same on any machine that has the same files in the same splits."""
-        names = [[(_portable_name(path), label) for path, label in split.samples] for split in self.splits.values()]
-        return f"{digest(self.classes, *(digest(part) for part in names)):x}"
+        """The same on any machine that has the same photos in the same splits."""
+        parts = [zip(s.photos.facts["digest"].tolist(), s.labels.tolist(), strict=True) for s in self.splits.values()]
+        return f"{digest(self.classes, *(digest(sorted(part)) for part in parts)):x}"
 
 
-def _portable_name(path: str) -> str:
-    return path.rpartition(os.sep)[2]
+def load_datasets(
+    settings: DataSettings,
+    view: View,
+    seed: int,
+    seen: SeenPhotos | None = None,
+    known_classes: list[str] | None = None,
+) -> Datasets:
+    """`seen` and `known_classes` are what the starting weights were trained on."""
+    findings, seen = Findings(), seen or SeenPhotos()
+    layout = scan_training_folder(settings.data_dir, findings, exclude_patterns(settings.exclude))
+    cache = Cache(settings)
+    keeps_range = bool(view.value_range) or layout.classes == known_classes  # as the weights learned them
+    folders = _decode(layout, cache, view, keeps_range, settings.data_dir, findings)
+    labels = np.concatenate([folder.labels for folder in folders.values()])
+    found = Found.relate([folder.photos for folder in folders.values()], labels, cache, seen)
+    ends = np.cumsum([len(folder) for folder in folders.values()])
+    given = dict(zip(folders, np.split(np.arange(len(labels)), ends[:-1]), strict=True))  # indices into `found`
 
-
-def load_datasets(settings: DataSettings, view: View, seed: int) -> Datasets:
-    findings = Findings()
-    layout = scan_training_folder(settings.data_dir, findings)
-    reader = _Reader(settings, layout.classes, view)
-    samples = layout.splits
-    own_split = "val" not in samples
-    if own_split:
-        samples = samples | hold_out(samples["train"], {}, settings.val_fraction, seed)
-
-    splits = reader.read(samples)
-    if value_range := view.value_range or shared_value_range(splits["train"].photos.facts):
-        findings.remarks.append("Deep grey images are scaled from {:g} (black) to {:g} (white).".format(*value_range))
-        if value_range != view.value_range:
-            reader.view = replace(view, value_range=value_range)
-            splits = reader.read(samples)
-    for names in (["train", "val"], ["test"]) if own_split else (["train"], ["val"], ["test"]):
-        paths = [path for name in names for path, _ in samples.get(name, [])]
-        check_readable(" and ".join(names), paths, reader.problems)
-    findings.left_out += reader.problems.items()
-
-    originals = find_copies([split.photos for split in splits.values()], reader.cache)
-    if own_split:
-        findings.remarks.append(f"There is no val folder: {settings.val_fraction:.0%} of each class is held out.")
-        if originals or reader.problems:
-            readable = [sample for sample in layout.splits["train"] if sample[0] not in reader.problems]
-            splits |= reader.read(hold_out(readable, originals, settings.val_fraction, seed))
-    splits = _without_leaks(splits, originals, findings)
-    _list_label_conflicts(samples, originals, layout.classes, findings)
-
+    chosen = without_leaks(found, given, findings)
+    splits = {name: folders[name].subset(np.searchsorted(given[name], rows)) for name, rows in chosen.items()}
     for name, count in zip(layout.classes, splits["train"].class_counts, strict=True):
         if not count:
             raise UserError(f"class {name} has no readable training photo that is not in val or test. Add some.")
-    if not len(splits["val"]):
-        raise UserError("no photo is left for validation. Each class needs at least two different photos.")
-    return Datasets(splits, findings)
+    if is_own_split := "val" not in splits:
+        splits = _own_split(splits.pop("train"), chosen["train"], found, cache, settings.val_fraction, seed) | splits
+        share = len(splits["val"]) / len(chosen["train"])
+        findings.remarks.append(f"There is no val folder to use, so {share:.0%} of the training photos are held out.")
+    findings.suspect += found.label_conflicts(layout.classes)
+
+    # A scored photo that was left out would flatter a later `evaluate` just as much, so it counts as seen.
+    scored = np.concatenate([s.photos.facts[["digest", "grey"]] for name, s in splits.items() if name != "train"])
+    is_trained = ~np.isin(found.copies, found.copies[np.isin(found.digests, scored["digest"])])
+    seen = seen.including(found.digests[is_trained], found.hashes[is_trained], scored)
+    return Datasets(splits, findings, found, is_own_split, seen)
 
 
-def hold_out(samples: list[Sample], originals: dict[str, str], fraction: float, seed: int) -> dict[str, list[Sample]]:
-    """Split each class by a hash of the file names, so that adding photos moves few others. Copies stay together."""
-    leaders: dict[str, str] = {}
-    by_class = defaultdict(list)
-    for path, label in samples:
-        if path not in originals or leaders.setdefault(originals[path], path) == path:
-            by_class[label].append(path)
-    held: set[str] = set()
-    for label, paths in by_class.items():
-        paths.sort(key=lambda path: digest(seed, label, _portable_name(path)))
-        count = min(max(1, round(fraction * len(paths))), len(paths) - 1)
-        held.update(originals.get(path, path) for path in paths[:count])
-    splits: dict[str, list[Sample]] = {"train": [], "val": []}
-    for sample in samples:
-        splits["val" if originals.get(sample[0], sample[0]) in held else "train"].append(sample)
-    return splits
-
-
-class _Reader:
-    def __init__(self, settings: DataSettings, classes: list[str], view: View) -> None:
-        self.root, self.classes, self.view = settings.data_dir, classes, view
-        self.cache = Cache(settings)
-        self.problems: dict[str, str] = {}
-
-    def read(self, samples: dict[str, list[Sample]]) -> dict[str, PhotoFolder]:
-        splits: dict[str, PhotoFolder] = {}
-        for name in (name for name in ("train", "val", "test") if name in samples):
-            view = replace(self.view, whole_frame=name == "train")
-            photos, problems = self.cache.photos(name, [path for path, _ in samples[name]], view)
-            labels = np.array([label for path, label in samples[name] if path not in problems], np.int64)
-            splits[name] = PhotoFolder(self.root, self.classes, photos, labels)
-            self.problems |= problems
-        return splits
-
-
-def _without_leaks(
-    splits: dict[str, PhotoFolder], originals: dict[str, str], findings: Findings
+def _decode(
+    layout: Layout, cache: Cache, view: View, keeps_range: bool, root: str, findings: Findings
 ) -> dict[str, PhotoFolder]:
-    """Leave out the training copy of each photo that is scored. Copies between val and test are only listed."""
-    scored: dict[str, str] = {}
-    for name in ("test", "val"):
-        paths = [path for path in (splits[name].photos.paths if name in splits else []) if path in originals]
-        findings.suspect += [
-            (p, f"it is also in test: {scored[originals[p]]}") for p in paths if originals[p] in scored
-        ]
-        scored |= {originals[path]: path for path in paths}
-    kept = []
-    for index, path in enumerate(splits["train"].photos.paths):
-        if twin := scored.get(originals.get(path, "")):
-            findings.left_out.append((path, f"it is the same photo as {twin}"))
-        else:
-            kept.append(index)
-    return splits | {"train": splits["train"].subset(np.array(kept, np.int64))}
+    problems: dict[str, str] = {}
+
+    def read(name: str, view: View) -> PhotoFolder:
+        samples = layout.splits[name]
+        photos, unreadable = cache.photos(
+            name, [path for path, _ in samples], replace(view, whole_frame=name == "train")
+        )
+        check_readable(name, [path for path, _ in samples], unreadable)
+        problems.update(unreadable)
+        labels = np.array([label for path, label in samples if path not in unreadable], np.int64)
+        return PhotoFolder(root, layout.classes, photos, labels)
+
+    train = read("train", view)
+    if value_range := view.value_range if keeps_range else shared_value_range(train.photos.facts):
+        findings.remarks.append("Deep images are scaled from {:g} (black) to {:g} (white).".format(*value_range))
+        if value_range != view.value_range:
+            train = read("train", view := replace(view, value_range=value_range))
+    folders = {"train": train} | {name: read(name, view) for name in ("val", "test") if name in layout.splits}
+    findings.left_out += problems.items()
+    return folders
 
 
-def _list_label_conflicts(
-    samples: dict[str, list[Sample]], originals: dict[str, str], classes: list[str], findings: Findings
-) -> None:
-    seen: dict[str, Sample] = {}
-    for path, label in (sample for split in samples.values() for sample in split if sample[0] in originals):
-        twin, twin_label = seen.setdefault(originals[path], (path, label))
-        if twin_label != label:
-            findings.suspect.append((path, f"it is {classes[label]}, but its copy {twin} is {classes[twin_label]}"))
+def _own_split(
+    train: PhotoFolder, rows: np.ndarray, found: Found, cache: Cache, fraction: float, seed: int
+) -> dict[str, PhotoFolder]:
+    """`rows` are the training folder's places in `found`."""
+    groups = found.groups[rows]
+    is_seen = np.isin(groups, groups[found.is_seen[rows]])
+    is_val = hold_out(train.labels, groups, found.digests[rows], is_seen, fraction, seed)
+    if is_seen.any() and not has_most_classes(train.labels[is_val], train.labels):
+        raise UserError(
+            "too few classes have photos left for validation, since these weights were trained on the others. Add "
+            "new photos of each class, or bring back the earlier val photos."
+        )
+    if not is_val.any():
+        raise UserError("no photo is left for validation. Each class needs at least two different photos.")
+    val = train.subset(np.flatnonzero(is_val))
+    if (view := val.photos.view).crop_fraction:  # a training frame holds the whole photo, so cut these again
+        photos, problems = cache.photos("val", val.photos.paths, replace(view, whole_frame=False))
+        is_read = [path not in problems for path in val.photos.paths]
+        val = PhotoFolder(val.root, val.classes, photos, val.labels[is_read])
+    return {"train": train.subset(np.flatnonzero(~is_val)), "val": val}

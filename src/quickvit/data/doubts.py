@@ -7,7 +7,9 @@ from quickvit.data.names import folded
 from quickvit.data.walk import Folder
 from quickvit.messages import UserError
 
-DATA_NAME = re.compile(r"(jpeg|all|raw)?[ _-]?(images?|imgs?)|(raw[ _-]?)?data|datasets?|src|input", re.IGNORECASE)
+DATA_NAME = re.compile(
+    r"(jpeg|all|raw)?[ _-]?(images?|imgs?|photos|pictures)|(raw[ _-]?)?data|datasets?|src|input", re.IGNORECASE
+)
 ILLUSTRATIONS_NAME = re.compile(
     r"docs?|assets?|static|media|resources?|fig(ure)?s?|plots?|screenshots?|examples?|samples?|demos?|results?"
     r"|outputs?|notebooks?|readme.*|images?|imgs?|pics?|src",

@@ -16,23 +16,27 @@ class View:
     """Which pixels of a photo are kept."""
 
     image_size: int
-    crop_fraction: float
-    value_range: ValueRange | None = None  # black and white for grey images of over 8 bits; None is the type's range
+    crop_fraction: float | None  # of the shorter side, centred; None is the whole photo, squeezed into a square
+    value_range: ValueRange | None = None  # black and white for images of over 8 bits; None is the type's range
     whole_frame: bool = False  # for training: all of the photo, squeezed into a square that crops are cut from
 
     @property
     def resized_side(self) -> int:
-        return int(self.image_size / self.crop_fraction)
+        return int(self.image_size / (self.crop_fraction or 1))
 
     @property
     def side(self) -> int:
         return self.resized_side if self.whole_frame else self.image_size
 
+    @property
+    def decoded_side(self) -> int:
+        return max(self.resized_side, MIN_DECODED_SIDE)
+
     def decode(self, source: Source) -> Photo:
-        return read_photo(source, max(self.resized_side, MIN_DECODED_SIDE), self.value_range)
+        return read_photo(source, self.decoded_side, self.value_range)
 
     def cut(self, image: Image.Image) -> Image.Image:
-        box = None if self.whole_frame else self._centre_box(*image.size)
+        box = self._centre_box(*image.size) if self.crop_fraction and not self.whole_frame else None
         return image.resize((self.side, self.side), Image.Resampling.BICUBIC, box)
 
     def pixels(self, source: Source) -> np.ndarray:
@@ -55,7 +59,7 @@ class Preprocessing:
     """All that a model expects of its input. Checkpoints and exported models carry it."""
 
     image_size: int
-    crop_fraction: float
+    crop_fraction: float | None
     value_range: ValueRange | None
     mean: tuple[float, ...]  # of red, green and blue, on a scale of 0 to 1
     std: tuple[float, ...]

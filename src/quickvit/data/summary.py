@@ -31,8 +31,8 @@ def summarise(data: Datasets, complete: bool = False) -> str:
         lines.append(f"Most photos are far smaller than image_size {image_size}. A smaller one would train faster.")
     if data.is_imbalanced:
         lines.append(
-            f"The classes are imbalanced: {data.classes[counts.argmax()]} has {counts.max() / counts.sum():.0%} of the "
-            "training photos. Balanced accuracy picks best.pth; --rebalance draws every class equally often."
+            f"The classes are imbalanced: class {data.classes[counts.argmin()]} has {counts.min():,} training photos, "
+            f"and {data.classes[counts.argmax()]} has {counts.max():,}. Balanced accuracy picks best.pth."
         )
     if len(data.val) < FEW_VAL_PHOTOS:
         lines.append(

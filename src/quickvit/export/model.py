@@ -3,12 +3,8 @@
 import copy
 import json
 import logging
-import random
 import warnings
-from collections import Counter
-from contextlib import suppress
 from dataclasses import asdict
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,56 +12,46 @@ import numpy as np
 import torch
 
 from quickvit.checkpoint import Checkpoint
-from quickvit.data.findings import Findings
-from quickvit.data.folder import scan_training_folder
-from quickvit.data.image import UnreadableImage
-from quickvit.data.preprocess import View
-from quickvit.data.walk import walk
+from quickvit.export.photos import sample_photos
 from quickvit.export.quantise import quantise
 from quickvit.files import atomic_write
 from quickvit.inference.cascade import open_engine
-from quickvit.inference.onnx import FORMAT_VERSION, INPUT, METADATA_KEY, OUTPUT, OnnxEngine
+from quickvit.inference.onnx import FORMAT_VERSION, INPUT, METADATA_KEY, OUTPUT, SEEN_KEY, OnnxEngine
 from quickvit.inference.pytorch import Scorer
 from quickvit.messages import UserError, notice, require
 
 OPSET = 20  # the first with Gelu
-PHOTOS = {"fp32": 16, "fp16": 16, "int8": 256}  # int8 sets its scales on half, and is checked on the others
-MIN_INT8_PHOTOS = 16
+PHOTOS = {"fp32": 16, "fp16": 16, "int8": 128}  # to check on; int8 takes as many again to set its scales
+MIN_INT8_PHOTOS = 8
 BATCH_SIZES = (1, 3, 8)
 MAX_GAP = {"fp32": 1e-4, "fp16": 0.03}  # in any probability
 AGREEING_SHARE = 0.75
 MAX_SHIFT = 0.05  # of the probability, in the mean over the photos
 
 
-def sample_photos(data_dir: str, view: View, count: int) -> list[np.ndarray]:
-    """Up to `count` random photos from any folder: from its training split, if it has splits."""
-    try:
-        paths = [path for path, _ in scan_training_folder(data_dir, Findings()).splits["train"]]
-    except UserError:
-        paths = list(walk(data_dir, Counter()).all_photos())
-    random.Random(0).shuffle(paths)
-    photos: list[np.ndarray] = []
-    for path in islice(paths, 2 * count):
-        with suppress(UnreadableImage):
-            photos += [view.pixels(path)] if len(photos) < count else []
-    return photos
-
-
-def export_model(checkpoint: Checkpoint, kind: str, data_dir: str | None, out: Path) -> str:
+def export_model(checkpoint: Checkpoint, kind: str, data_dir: str | None, exclude: list[str], out: Path) -> str:
     """`kind` is fp32, fp16 or int8. Returns a sentence on how well the file agrees with PyTorch."""
     packages = "onnx onnxruntime onnxscript"
     for package in packages.split():
         require(package, "export", install=packages)
     view = checkpoint.preprocessing.view
-    photos = sample_photos(data_dir, view, PHOTOS[kind]) if data_dir else []
-    if kind == "int8" and len(photos) < MIN_INT8_PHOTOS:
-        raise UserError(f"--int8 needs at least {MIN_INT8_PHOTOS} photos like those it will see. Pass --data-dir.")
-    origin = f"photos from {data_dir}" if photos else "random images"
+    seen = checkpoint.seen
+    photos, others = sample_photos(data_dir, exclude, view, seen, PHOTOS[kind]) if data_dir else ([], [])
+    calibration = None
+    if kind == "int8":
+        lent = max(0, (len(photos) - len(others)) // 2)  # where the folder has few others, it is shared evenly
+        photos, others = photos[lent:], others + photos[:lent]
+        if min(len(photos), len(others)) < MIN_INT8_PHOTOS:
+            raise UserError(
+                f"--int8 needs at least {2 * MIN_INT8_PHOTOS} photos like those it will see, of which "
+                f"{MIN_INT8_PHOTOS} are new to the model. Pass --data-dir."
+            )
+        calibration = torch.from_numpy(np.stack(others))
+    origin = f"{'held-out ' * seen.is_complete}photos from {data_dir}" if photos else "random images"
     noise = np.random.default_rng(0).integers(0, 256, (max(BATCH_SIZES), view.side, view.side, 3), np.uint8)
     pixels = torch.from_numpy(np.stack(photos) if photos else noise)
 
     notice(f"Exporting in {kind}, and checking on {origin}.")
-    calibration, pixels = (pixels[::2], pixels[1::2].contiguous()) if kind == "int8" else (None, pixels)
     stages = checkpoint.stages
     models = [_to_onnx(stage, kind, calibration) for stage in stages]
     if len(stages) > 1:
@@ -114,9 +100,12 @@ def _serialise(model: Any, checkpoint: Checkpoint) -> bytes:
         "format_version": FORMAT_VERSION,
         "classes": checkpoint.classes,
         "preprocessing": asdict(checkpoint.preprocessing),
+        "view": "centre_crop" if checkpoint.preprocessing.crop_fraction else "whole",
         "temperature": checkpoint.temperature,
+        "made_from": checkpoint.made_from,
     }
     model.metadata_props.add(key=METADATA_KEY, value=json.dumps(metadata))
+    model.metadata_props.add(key=SEEN_KEY, value=checkpoint.seen.text)
     return model.SerializeToString()
 
 

@@ -21,7 +21,7 @@ class CascadeEngine:
         self.first, self.second = (TorchEngine(stage, device) for stage in checkpoint.stages)
         self.threshold = checkpoint.threshold or 0.0
         self.classes, self.preprocessing = checkpoint.classes, checkpoint.preprocessing
-        self.temperature, self.place = checkpoint.temperature, self.first.place
+        self.temperature, self.place, self.seen = checkpoint.temperature, self.first.place, checkpoint.seen
         self.batch_size = max(MIN_BATCH, self.first.batch_size)
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:

@@ -9,10 +9,11 @@ import numpy as np
 
 from quickvit.data.parallel import core_count, ordered_map
 from quickvit.data.preprocess import Preprocessing
-from quickvit.messages import UserError, notice, require
+from quickvit.data.seen import SeenPhotos
+from quickvit.messages import UserError, is_out_of_ram, notice, require
 
-FORMAT_VERSION = 1
-METADATA_KEY = "quickvit"
+FORMAT_VERSION = 2
+METADATA_KEY, SEEN_KEY = "quickvit", "quickvit_seen"
 INPUT, OUTPUT = "pixels", "probabilities"
 PHOTOS_A_RUN, RUNS_A_CORE = 2, 4
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -37,6 +38,8 @@ class OnnxEngine:
         try:
             self.session = session or self._open(threads=self.cores)
         except Exception as error:  # its errors share no base class
+            if is_out_of_ram(error):
+                raise MemoryError from error
             raise UserError(f"{name} is damaged, or is not an ONNX model. Export it again.") from error
         if lists_cuda and device != "cpu" and not self.on_gpu:
             if device != "auto":
@@ -49,8 +52,14 @@ class OnnxEngine:
             self.classes: list[str] = metadata["classes"]
             self.preprocessing = Preprocessing.from_dict(metadata["preprocessing"])
             self.temperature: float = metadata["temperature"]
+            self.made_from: str | None = metadata.get("made_from")
         except (KeyError, ValueError, TypeError) as error:
             raise UserError(f"{name} is not from quickvit: it has no class names. Use tools.py export.") from error
+
+    @property
+    def seen(self) -> SeenPhotos:
+        text = self.session.get_modelmeta().custom_metadata_map.get(SEEN_KEY)
+        return SeenPhotos.from_text(text) if text else SeenPhotos(is_complete=False)  # format 1
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         if self.on_gpu or len(pixels) < self.batch_size // 2:

@@ -1,7 +1,7 @@
 """The Python API: Classifier.load("weights/best.pth").predict("cat.jpg")."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
@@ -14,7 +14,9 @@ from PIL import Image
 from quickvit.data.image import Source, UnreadableImage
 from quickvit.data.parallel import chunks, core_count, ordered_map
 from quickvit.data.preprocess import Preprocessing, View
+from quickvit.data.seen import SeenPhotos
 from quickvit.messages import UserError
+from quickvit.origin import warn_if_outdated
 from quickvit.settings import checked
 
 # Decoded at a time: fewer than a batch, so that a small folder of large photos still uses every core.
@@ -28,6 +30,10 @@ class Engine(Protocol):
     temperature: float
     batch_size: int
     place: str  # the device, for people to read
+
+    @property
+    def seen(self) -> SeenPhotos:
+        """The photos that it was trained on."""
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         """uint8 [B, S, S, 3] -> [B, classes] probabilities."""
@@ -61,12 +67,18 @@ def _decode(view: View, jobs: list[_Job]) -> list[_Job]:
     return [job if job.path is None else _read(view, job.path, job.path) for job in jobs]
 
 
-def _repay_forking(jobs: list[_Job]) -> bool:
+def repays_forking(paths: Sequence[str | None]) -> bool:
     """Large photos gain nothing, and a process that holds many of them would keep Ctrl-C waiting."""
-    if len(jobs) < PHOTOS_TO_REPAY_FORKING or not all(job.path for job in jobs):
+    first = paths[:PHOTOS_TO_REPAY_FORKING]
+    if len(first) < PHOTOS_TO_REPAY_FORKING or not all(first):
         return False
-    sizes = (os.path.getsize(job.path) for job in jobs if job.path and os.path.isfile(job.path))
-    return sum(sizes) < SMALL_FILE_BYTES * len(jobs)
+    return sum(os.path.getsize(path) for path in first if path and os.path.isfile(path)) < SMALL_FILE_BYTES * len(first)
+
+
+def check_finite(probabilities: np.ndarray) -> np.ndarray:
+    if not np.isfinite(probabilities).all():
+        raise UserError("the model's output is not finite: half precision may overflow for it. Use --device cpu.")
+    return probabilities
 
 
 class Classifier:
@@ -91,6 +103,7 @@ class Classifier:
             from quickvit.inference.cascade import open_engine
 
             checkpoint = Checkpoint.load(path).changed(image_size, merge_tokens=merge_tokens, prune_keep=prune_keep)
+            warn_if_outdated(path, checkpoint.made_from)
             return cls(open_engine(checkpoint, device))
         if merge_tokens is not None or prune_keep is not None:
             raise UserError(f"{path} is fixed as it was exported. Give --merge-tokens or --prune-keep to export.")
@@ -99,6 +112,7 @@ class Classifier:
         engine = OnnxEngine(path, device)
         if image_size not in (None, fixed := engine.preprocessing.image_size):
             raise UserError(f"{path} is fixed at {fixed} px. Export it again with --image-size {image_size}.")
+        warn_if_outdated(path, engine.made_from)
         return cls(engine)
 
     @overload
@@ -123,7 +137,7 @@ class Classifier:
         """
         jobs, decode = map(self._take, images), partial(_decode, self.view)
         first = list(islice(jobs, PHOTOS_TO_REPAY_FORKING if processes else 2))
-        processes = processes and _repay_forking(first)
+        processes = processes and repays_forking([job.path for job in first])
         if len(first) == 1:  # for one photo, starting threads would only add to the wait
             decoded: Iterable[list[_Job]] = [decode(first)]
         else:
@@ -132,7 +146,7 @@ class Classifier:
             decoded = ordered_map(decode, chunks(chain(first, jobs), size), workers, processes, ahead)
         for batch in chunks(chain.from_iterable(decoded), self.engine.batch_size):
             readable = [job.pixels for job in batch if job.pixels is not None]
-            rows = iter(self.engine(np.stack(readable)) if readable else ())
+            rows = iter(check_finite(self.engine(np.stack(readable))) if readable else ())
             for job in batch:
                 yield job.error or self._prediction(job.path, next(rows))
 
@@ -143,7 +157,5 @@ class Classifier:
 
     def _prediction(self, path: str | None, probabilities: np.ndarray) -> Prediction:
         best = int(probabilities.argmax())
-        if not np.isfinite(probabilities[best]):
-            raise UserError("the model's output is not finite: half precision may overflow for it. Use --device cpu.")
         by_class = dict(zip(self.classes, probabilities.tolist(), strict=True))
         return Prediction(self.classes[best], float(probabilities[best]), by_class, path)

@@ -54,7 +54,7 @@ class Captured(NamedTuple):
 class TorchEngine:
     def __init__(self, checkpoint: Checkpoint, device: str) -> None:
         self.classes, self.preprocessing = checkpoint.classes, checkpoint.preprocessing
-        self.temperature = checkpoint.temperature
+        self.temperature, self.seen = checkpoint.temperature, checkpoint.seen
         self.device = choose_device(device)
         self.place = str(self.device)
         self.limit = BatchLimit(min(256, photos_to_score(self.device, checkpoint.architecture.kept_patches)))

@@ -12,6 +12,7 @@ SIZES: dict[str, dict[str, Any]] = {
     "small": {"stem": "patch", "patch_size": 16, "embed_dim": 384, "depth": 12, "num_heads": 6},
     "base": {"stem": "patch", "patch_size": 16, "embed_dim": 768, "depth": 12, "num_heads": 12},
 }
+USUAL_IMAGE_SIZE = 224
 MAX_GRID_SIZE = 128
 MIN_STEM_WIDTH = 16
 USUAL_PRUNE_KEEP = 0.7
@@ -105,9 +106,12 @@ def choose_architecture(settings: ModelSettings, pretrained: Architecture | None
     fewer_patches = {name: getattr(settings, name) for name in ALL_PATCHES}
     if pretrained is None:
         values: dict[str, Any] = size | changes | fewer_patches
-        return Architecture(settings.image_size or settings.grid_size * values["patch_size"], **values)
+        return Architecture(_image_size(settings, values["patch_size"]), **values)
     for name, value in changes.items():
         if value != (fixed := getattr(pretrained, name)):
             raise UserError(f"{name} is {value}, but {settings.pretrained} has {fixed}. Set {name} to None.")
-    image_size = settings.image_size or settings.grid_size * pretrained.patch_size
-    return replace(pretrained, image_size=image_size, **fewer_patches)
+    return replace(pretrained, image_size=_image_size(settings, pretrained.patch_size), **fewer_patches)
+
+
+def _image_size(settings: ModelSettings, patch_size: int) -> int:
+    return settings.image_size or (settings.grid_size * patch_size if settings.grid_size else USUAL_IMAGE_SIZE)

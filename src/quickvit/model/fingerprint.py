@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from quickvit.messages import is_out_of_ram
 from quickvit.model.architecture import Architecture
 from quickvit.model.factory import create_model
 
@@ -33,7 +34,9 @@ def fingerprint(architecture: Architecture) -> list[float] | None:
             for name, parameter in model.named_parameters():
                 parameter.copy_(_made_up(name, torch.atleast_1d(parameter)).view_as(parameter))
             return model(10 * _made_up("image", torch.empty(1, 3, 8, 8)))[0].tolist()
-    except Exception:  # anything that a user's own layer may raise
+    except Exception as error:  # anything that a user's own layer may raise
+        if is_out_of_ram(error):
+            raise
         return None
 
 

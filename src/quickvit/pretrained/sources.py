@@ -8,10 +8,12 @@ from torch import Tensor
 
 from quickvit.checkpoint import Checkpoint, is_checkpoint
 from quickvit.data.preprocess import Preprocessing
+from quickvit.files import reading
 from quickvit.messages import UserError, first_line, require
 from quickvit.pretrained.hub import WEIGHT_FILES, download
 from quickvit.pretrained.layouts import check_supported, read_backbone
 from quickvit.tensor_files import read_tensors
+from quickvit.training.past_run import with_seen_photos
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
@@ -33,18 +35,21 @@ def load_pretrained(name: str | None) -> Checkpoint | None:
         path = files[0]
     contents = _read_safetensors(path) if path.suffix == ".safetensors" else read_tensors(path)
     if is_checkpoint(contents):
-        return replace(Checkpoint.from_contents(contents, path), training=None)
+        return replace(with_seen_photos(Checkpoint.from_contents(contents, path), path), training=None, made_from=None)
     if not (isinstance(contents, dict) and all(isinstance(value, Tensor) for value in contents.values())):
         raise UserError(f"{name} holds more than a model's weights. Save its state_dict() alone.")
     check_supported(name, path.parent)
     backbone = read_backbone(name, path.parent, contents)
-    preprocessing = Preprocessing(backbone.architecture.image_size, 1.0, None, backbone.mean, backbone.std)
+    preprocessing = Preprocessing(backbone.architecture.image_size, None, None, backbone.mean, backbone.std)
     return Checkpoint(backbone.architecture, [], preprocessing, backbone.weights)
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
     safetensors = require("safetensors.torch", "pretrained")
     try:
-        return safetensors.load_file(path)
+        with reading(path):
+            return safetensors.load_file(path)
+    except UserError:
+        raise
     except Exception as error:
         raise UserError(f"{path} is damaged ({first_line(error)}). Delete it, and fetch it again.") from error

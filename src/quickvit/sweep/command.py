@@ -12,10 +12,8 @@ from urllib.parse import quote
 
 import numpy as np
 
-from quickvit.checkpoint import Checkpoint
+from quickvit.checkpoint import FORMAT_VERSION, Checkpoint
 from quickvit.data.cache import digest
-from quickvit.data.dataset import load_datasets
-from quickvit.data.preprocess import View
 from quickvit.devices import choose_device
 from quickvit.files import write_text
 from quickvit.memory import free_memory
@@ -28,6 +26,7 @@ from quickvit.sweep.table import measure_rows, native_size_warning, write_sweep
 from quickvit.sweep.variants import BASELINE, DEFAULT_VARIANTS, variant_changes
 from quickvit.training.checks import check_folders
 from quickvit.training.outputs import Outputs
+from quickvit.training.start import datasets_for, keeping_the_view
 
 FREE_TO_CHANGE = (*(field.name for field in fields(RunSettings)), "cache_dir", "cache_gb", "workers")
 
@@ -41,17 +40,19 @@ def run_sweep(args: argparse.Namespace) -> None:
     names += args.variants or ([] if args.resume else DEFAULT_VARIANTS)
     folders = {name: _place(folder, name) for name in (BASELINE, *names)}
     start = load_pretrained(base.model.pretrained)
+    base = settings_from(keeping_the_view(base, start).flat(), flags={}) if not args.resume else base
     variants, shapes = _plan(base, start, folders)
     device = choose_device(base.run.device)
 
     check_folders(base.data, folder.parent)
-    data = load_datasets(base.data, View(shapes[BASELINE].image_size, base.view.crop_fraction), base.training.seed)
+    data = datasets_for(base, shapes[BASELINE].image_size, start)
     if "test" not in data.splits and any(v.training.seed != base.training.seed for v in variants.values()):
         raise UserError("another seed can hold out other photos, so comparing seeds needs a test folder. Add one.")
     record: dict[str, Any] = {"settings": base.flat(), "photos": data.signature, "variants": list(folders)[1:]}
+    record["format_version"] = FORMAT_VERSION
     record["pretrained weights"] = start and digest(start.model["norm.weight"].tolist())
     _check_unchanged(record, earlier, folder)
-    native_side = round(np.median(data.train.photos.facts["size"].min(axis=1)) * base.view.crop_fraction)
+    native_side = round(np.median(data.train.photos.facts["size"].min(axis=1)) * (base.view.crop_fraction or 1))
     if warning := native_size_warning({name: shape.image_size for name, shape in shapes.items()}, native_side):
         notice(warning)
 
@@ -128,6 +129,8 @@ def _check_unchanged(record: dict[str, Any], earlier: dict[str, Any], folder: Pa
     if not any(folder.glob("*/*.pth")) or not earlier:
         return
     remedy = "To start afresh, use another --output-dir, or delete that folder."
+    if earlier.get("format_version") != FORMAT_VERSION:
+        raise UserError(f"the sweep in {folder} is from another version of quickvit, which scores otherwise. {remedy}")
     for name, before in earlier["settings"].items():
         if name not in FREE_TO_CHANGE and (now := record["settings"].get(name, before)) != before:
             raise UserError(f"the sweep in {folder} has {name} {before}, not {now}. {remedy}")

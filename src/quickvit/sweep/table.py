@@ -1,7 +1,5 @@
 """A sweep's table and plot, from its finished runs."""
 
-import csv
-import io
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,7 +8,7 @@ from quickvit.analysis.metrics import change_interval
 from quickvit.analysis.speed import photos_per_second
 from quickvit.analysis.tradeoff import Point, markdown_table, with_interval, write_plot
 from quickvit.checkpoint import Checkpoint
-from quickvit.files import write_text
+from quickvit.files import write_csv, write_text
 from quickvit.model.cost import multiply_adds
 from quickvit.sweep.variants import BASELINE
 
@@ -115,10 +113,9 @@ def write_sweep(folder: Path, rows: list[Row], warning: str, device: str) -> str
     ]
     page = "\n\n".join([markdown_table([row.cells() for row in rows]), *notes]) + "\n"
     write_text(folder / "sweep.md", page)
-    writer = csv.DictWriter(sheet := io.StringIO(), asdict(rows[0]))
-    writer.writeheader()
-    writer.writerows(map(asdict, rows))
-    write_text(folder / "sweep.csv", "\ufeff" + sheet.getvalue())
+    with write_csv(folder / "sweep.csv", asdict(rows[0])) as write:
+        for row in rows:
+            write(asdict(row).values())
     points = {r.variant: [Point(r.images_per_second, r.accuracy, r.accuracy_low, r.accuracy_high)] for r in rows}
     write_plot(folder / "sweep.svg", points, f"{split} accuracy")
     return page

@@ -12,6 +12,7 @@ from quickvit.checkpoint import Checkpoint
 from quickvit.files import write_text
 from quickvit.memory import copy_to_host
 from quickvit.messages import UserError, notice, require
+from quickvit.origin import made_files
 from quickvit.processes import ProcessGroup
 from quickvit.tensor_files import write_tensors
 from quickvit.training.state import EpochRecord
@@ -19,7 +20,7 @@ from quickvit.training.writer import BackgroundWriter
 
 # last.pth moves first, so that a crash in between cannot leave it to be resumed without its best.pth.
 RESULTS = ("last.pth", "best.pth", "metrics.jsonl", "results.json", "report.html", "tensorboard")
-COMPANIONS = ("samples.png", "data.txt", "evaluation.html")  # move with a run, but do not make one
+COMPANIONS = ("samples.png", "data.txt", "split.csv", "evaluation.html")  # move with a run, but do not make one
 
 
 class Outputs:
@@ -54,6 +55,10 @@ class Outputs:
     def holds_a_run(self) -> bool:
         return any((self.folder / name).exists() for name in RESULTS)
 
+    def set_aside(self, name: str, suffix: str) -> None:
+        if self.processes.is_main:
+            (self.folder / name).replace(self.folder / f"{name}.{suffix}")
+
     def has(self, name: str) -> bool:
         return self.processes.from_main((self.folder / name).exists)
 
@@ -87,7 +92,7 @@ class Outputs:
         for file in files:
             file.rename(archive / file.name)
         notice(f"The earlier run is now in {archive}.")
-        for made in sorted([*self.folder.glob("*.onnx"), *self.folder.glob("fast.pth")]):
+        for made in made_files(self.folder):
             notice(f"{made} still holds an earlier model. Make it again after this run.")  # a program may be serving it
 
     def open_tensorboard(self, next_epoch: int) -> None:

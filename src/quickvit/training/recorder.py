@@ -12,7 +12,7 @@ from torch.nn.utils import get_total_norm
 from quickvit.analysis.calibration import fit_temperature
 from quickvit.analysis.metrics import Scores
 from quickvit.checkpoint import Checkpoint, load_weights
-from quickvit.messages import UserError, notice
+from quickvit.messages import UserError, first_line, notice
 from quickvit.training.objective import Objective
 from quickvit.training.run import Run
 from quickvit.training.schedule import Schedule
@@ -34,9 +34,6 @@ class Recorder:
         self.run, self.progress, self.schedule, self.validator = run, progress, schedule, validator
         self.objective, self.optimizer, self.scaler = objective, optimizer, scaler
         self.data = validator.data
-        self.trained_on = torch.from_numpy(self.data.train.photos.facts["checksum"].astype("int64"))
-        if run.state:
-            self.trained_on = torch.cat([self.trained_on, run.state.trained_on]).unique()
         self.best_val_logits: Tensor | None = None
         self.next_save = 0.0
 
@@ -50,12 +47,29 @@ class Recorder:
             notice(f"Running on {run.runtime}.")
         if run.settings.run.tensorboard:
             run.outputs.open_tensorboard(progress.epoch if progress.history else 0)
-        if progress.best and not run.outputs.has("best.pth"):
-            notice("best.pth is gone, so the resumed weights take its place until an epoch beats them.")
-            progress.best = []
-            self.keep_if_best(progress.epoch - 1, self.validator.logits("val"))
+        if progress.best:
+            self._check_best()
         self.save_last()
         run.outputs.wait()  # a disk that cannot take it should stop the run now
+
+    def _check_best(self) -> None:
+        """A resumed run must be able to trust the best.pth that its epochs compete with."""
+        outputs, progress, validator = self.run.outputs, self.progress, self.validator
+        try:
+            best = outputs.load("best.pth")
+        except UserError as error:
+            problem = "best.pth is gone."
+            if outputs.has("best.pth"):
+                outputs.set_aside("best.pth", "unreadable")
+                problem = f"best.pth cannot be used, and is now best.pth.unreadable ({first_line(error)})."
+            notice(f"{problem} The resumed weights take its place until an epoch beats them.")
+            progress.best = []
+            self.keep_if_best(progress.epoch - 1, validator.logits("val"))
+            return
+        if self.run.resumed and self.run.state and self.run.state.data != self.data.signature:
+            load_weights(validator.model, best.model)  # its score was on other val photos
+            progress.best = self._score(validator.logits("val"))[0]
+            load_weights(validator.model, self.run.resumed.model)
 
     def end_epoch(self, epoch: int, train_loss: float, lr: float, speed: float, val_logits: Tensor) -> None:
         val, val_loss = self.keep_if_best(epoch, val_logits)
@@ -76,6 +90,9 @@ class Recorder:
         self.save_last()
         is_best = progress.best_epoch == epoch
         balanced = f" (balanced {val.balanced_accuracy:.1%})" if self.data.is_imbalanced else ""
+        if not epoch:
+            notice(f"Fitted a new head on the frozen backbone: val accuracy {val.accuracy:.1%}{balanced}.")
+            return
         notice(
             f"epoch {epoch}/{self.schedule.settings.epochs}  train loss {train_loss:.3f}  val loss {val_loss:.3f}  "
             f"val accuracy {val.accuracy:.1%}{balanced}  {speed:,.0f} photos/s{'  best' if is_best else ''}"
@@ -83,15 +100,19 @@ class Recorder:
 
     def keep_if_best(self, epoch: int, val_logits: Tensor) -> tuple[Scores, float]:
         """Returns the val scores and the val loss."""
-        self.stop_unless(is_finite=bool(val_logits.isfinite().all()))
-        val, labels = self.validator.scores("val", val_logits), torch.from_numpy(self.data.val.labels)
-        val_loss = F.cross_entropy(val_logits, labels).item()
-        score = [val.balanced_accuracy if self.data.is_imbalanced else val.accuracy, -val_loss]
+        score, val = self._score(val_logits)
         if self.run.runtime.processes.from_main(lambda: score > self.progress.best):
             self.progress.best, self.progress.best_epoch, self.best_val_logits = score, epoch, val_logits
-            best = replace(self._checkpoint(), temperature=fit_temperature(val_logits, labels))
-            self.run.outputs.save("best.pth", best)
-        return val, val_loss
+            temperature = fit_temperature(val_logits, torch.from_numpy(val.labels))
+            self.run.outputs.save("best.pth", replace(self._checkpoint(), temperature=temperature))
+        return val, -score[1]
+
+    def _score(self, val_logits: Tensor) -> tuple[list[float], Scores]:
+        """What the epochs compete on: the accuracy, and minus the loss to break ties."""
+        self.stop_unless(is_finite=bool(val_logits.isfinite().all()))
+        val = self.validator.scores("val", val_logits)
+        loss = F.cross_entropy(val_logits, torch.from_numpy(val.labels)).item()
+        return [val.balanced_accuracy if self.data.is_imbalanced else val.accuracy, -loss], val
 
     @property
     def is_save_due(self) -> bool:
@@ -107,7 +128,6 @@ class Recorder:
             settings=settings.flat(),
             overrides=settings.overrides,
             data=self.data.signature,
-            trained_on=self.trained_on,
             data_dir=os.path.abspath(settings.data.data_dir),
             processes=self.run.runtime.processes.size,
         )
@@ -122,17 +142,20 @@ class Recorder:
             self.keep_if_best(0, validator.logits("val"))
         best = self.run.outputs.load("best.pth")
         load_weights(validator.model, best.model)
-        logits = {"val": validator.logits("val") if self.best_val_logits is None else self.best_val_logits}
+        logits = validator.logits("val") if self.best_val_logits is None else self.best_val_logits
+        scores = {"val": validator.scores("val", logits / best.temperature, max(1, len(self.progress.history)))}
         if "test" in self.data.splits:
-            logits["test"] = validator.logits("test")
-        return best, {name: validator.scores(name, values / best.temperature) for name, values in logits.items()}
+            scores["test"] = validator.scores("test", validator.logits("test") / best.temperature)
+        return best, scores
 
     def _checkpoint(self) -> Checkpoint:
         model = self.objective.model
         weights = dict(model.state_dict())
         norm = get_total_norm([value for value in weights.values() if value.is_floating_point()])
         self.stop_unless(is_finite=bool(norm.isfinite()))
-        return Checkpoint(model.architecture, self.data.classes, self.validator.preprocessing, weights)
+        return Checkpoint(
+            model.architecture, self.data.classes, self.validator.preprocessing, weights, seen=self.data.seen
+        )
 
     def stop_unless(self, is_finite: bool) -> None:
         if not is_finite:

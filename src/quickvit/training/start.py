@@ -6,8 +6,11 @@ import torch
 
 from quickvit.checkpoint import Checkpoint, load_weights
 from quickvit.data.dataset import Datasets, load_datasets
+from quickvit.data.mirror import mirrored_classes
 from quickvit.data.preprocess import Preprocessing, View
 from quickvit.data.samples import save_samples
+from quickvit.data.seen import PARTIAL_RECORD
+from quickvit.data.split_table import write_split
 from quickvit.data.statistics import mean_and_std
 from quickvit.data.summary import summarise
 from quickvit.files import write_text
@@ -28,22 +31,60 @@ from quickvit.training.schedule import Schedule, growing_sizes
 FEW_PHOTOS_A_CLASS = 1500
 
 
-def load_data(run: Run, image_size: int) -> Datasets:
-    settings = run.settings
-    value_range = run.resumed.preprocessing.value_range if run.resumed else None
+def keeping_the_view(settings: Settings, start: Checkpoint | None) -> Settings:
+    """One of our own checkpoints goes on seeing photos as it learned to, except where the user has said otherwise."""
+    if not (start and start.classes):
+        return settings
+    learned, overrides = start.preprocessing, settings.overrides
+
+    def is_named(*names: str) -> bool:
+        """A preset does not count: its sizes are meant for the backbone that it names."""
+        values = settings.flat()
+        return any(name in overrides.chosen or (values[name] and name not in overrides.preset) for name in names)
+
+    kept: dict[str, object] = {}
+    if not is_named("image_size", "grid_size", "drop_rows_from"):
+        kept |= {"image_size": learned.image_size, "drop_rows_from": learned.shrink_from if learned.drop_rows else None}
+    kept |= {name: getattr(learned, name) for name in ("crop_fraction", "grayscale") if not is_named(name)}
+    return settings.settled(kept)
+
+
+def datasets_for(settings: Settings, image_size: int, start: Checkpoint | None) -> Datasets:
     if (source_size := settings.view.drop_rows_from or image_size) < image_size:
         raise UserError(f"drop_rows_from is {source_size}, which is under image_size {image_size}. Raise it.")
-    view = View(source_size, settings.view.crop_fraction, value_range)
-    data = load_datasets(settings.data, view, settings.training.seed)
+    view = View(source_size, settings.view.crop_fraction)
+    if not start:
+        return load_datasets(settings.data, view, settings.training.seed)
+    view = replace(view, value_range=start.preprocessing.value_range)
+    return load_datasets(settings.data, view, settings.training.seed, start.seen, start.classes)
+
+
+def load_data(run: Run, image_size: int, start: Checkpoint | None) -> Datasets:
+    settings = run.settings
+    data = datasets_for(settings, image_size, start)
     notice(summarise(data))
+    if data.is_imbalanced and settings.training.epochs and not settings.data.rebalance:
+        notice("--rebalance samples every class equally often.")
+    if not data.seen.is_complete:
+        notice(PARTIAL_RECORD)
     if len(set(run.runtime.processes.gather(data.signature))) > 1:
         raise UserError("the machines see different photos in data_dir. Give each the same copy.")
     if run.resumed and run.state:
         if changed := sorted(set(run.resumed.classes) ^ set(data.classes)):
             raise UserError(f"cannot resume: the classes have changed ({', '.join(changed[:10])}). Drop --resume.")
-        if run.state.data != data.signature:
+        if run.state.data not in (None, data.signature):
             notice("The photos have changed since this run began, so its epochs are not strictly comparable.")
     return data
+
+
+def choosing_the_flip(settings: Settings, data: Datasets) -> Settings:
+    if settings.view.flip is not None or not settings.training.epochs:
+        return settings
+    if not (pair := mirrored_classes(data.train.photos, data.train.labels)):
+        return settings
+    first, second = (data.classes[label] for label in pair)
+    notice(f"Classes {first} and {second} look like mirror images of each other, so training does not flip photos.")
+    return settings.settled({"flip": False})
 
 
 def choose_preprocessing(
@@ -111,7 +152,8 @@ def write_previews(run: Run, data: Datasets, preprocessing: Preprocessing) -> No
     folder = outputs.folder / "check" if run.check_only and outputs.holds_a_run else outputs.folder
     save_samples(data.train, preprocessing, settings.view, settings.training.seed, folder / "samples.png")
     write_text(folder / "data.txt", summarise(data, complete=True) + "\n")
-    notice(f"Look at {folder / 'samples.png'} for what the model will see, and data.txt beside it for full lists.")
+    write_split(data, folder / "split.csv")
+    notice(f"Look at {folder / 'samples.png'} for what the model will see, and split.csv for where each photo went.")
 
 
 def make_schedule(run: Run, architecture: Architecture, photos: int, suitable_lr: float) -> Schedule:

@@ -44,8 +44,7 @@ class TrainingState:
     scaler: dict[str, float]  # empty unless the precision is fp16
     settings: dict[str, Any]  # the value of every setting
     overrides: Overrides
-    data: str  # a signature of the photos and their splits
-    trained_on: Tensor  # a checksum of each photo
+    data: str | None  # a signature of the photos and their splits
     data_dir: str
     processes: int
 

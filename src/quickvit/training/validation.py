@@ -24,7 +24,7 @@ def plain_views(loader: Loader, batches: list[np.ndarray]) -> Iterator[Tensor]:
     """The validation view of any split's photos: float [B, 3, S, S] on the device, from 0 to 255."""
     photos = loader.photos
     for batch, pixels in zip(batches, loader.batches(batches), strict=True):
-        if photos.view.whole_frame:
+        if photos.view.whole_frame and photos.view.crop_fraction:
             crops = torch.from_numpy(centre_crops(photos.facts["size"][batch], photos.view.crop_fraction))
             yield augment(pixels, loader.runtime.send(crops), photos.view.image_size, jitter=False)
         else:
@@ -69,6 +69,6 @@ class Validator:
     def logits(self, split: str) -> Tensor:
         return self.run(self.model, split)
 
-    def scores(self, split: str, logits: Tensor) -> Scores:
+    def scores(self, split: str, logits: Tensor, candidates: int = 1) -> Scores:
         folder = self.data.splits[split]
-        return Scores(folder.classes, folder.photos.paths, folder.labels, logits.softmax(dim=1).numpy())
+        return Scores(folder.classes, folder.photos.paths, folder.labels, logits.softmax(dim=1).numpy(), candidates)
