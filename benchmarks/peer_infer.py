@@ -38,7 +38,8 @@ class Peer:
         self.transform = create_transform(
             view["image_size"],
             interpolation="bicubic",
-            crop_pct=view["crop_fraction"],
+            crop_pct=view["crop_fraction"] or 1,
+            crop_mode="center" if view["crop_fraction"] else "squash",
             mean=view["mean"],
             std=view["std"],
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from PIL import Image, ImageDraw
 
-SIDE, OVERSAMPLING = 96, 2
+SIDE, OVERSAMPLING, CONFETTI = 96, 2, 30
 PHOTOS_A_CLASS = {"train": 1500, "val": 150, "test": 150}
 FURS = [(222, 146, 64), (150, 104, 66), (236, 220, 190), (140, 140, 146), (200, 170, 120), (104, 84, 72)]
 
@@ -33,6 +33,9 @@ def draw_photo(animal: str, rng: random.Random) -> Image.Image:
     tilted = face.image.rotate(rng.uniform(-18, 18), expand=True)
     corner = [round((side - tilted.width) / 2 + rng.uniform(-0.07, 0.07) * side) for _ in "xy"]
     photo.paste(tilted, (corner[0], corner[1]), tilted)
+    for _ in range(CONFETTI):  # without it the faces are so alike that many count as twins
+        centre = (rng.uniform(0, side), rng.uniform(0, side))
+        pen.circle(centre, rng.uniform(0.015, 0.03) * side, tuple(rng.randint(0, 255) for _ in range(3)))
     return photo.reduce(OVERSAMPLING)
 
 
