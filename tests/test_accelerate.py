@@ -17,6 +17,7 @@ from quickvit.checkpoint import Checkpoint
 from quickvit.inference.cascade import margin
 from quickvit.inference.pytorch import TorchEngine
 from quickvit.model.architecture import Architecture
+from quickvit.origin import stamp
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -66,7 +67,9 @@ def test_it_writes_a_faster_model_and_leaves_the_original_alone(clone, trained, 
     assert outcome.out == Path("weights/fast.pth.md").read_text() and outcome.out.count("chosen") == 1
 
     fast, original = (Checkpoint.load(Path(f"weights/{name}.pth")) for name in ("fast", "best"))
-    assert fast.architecture.image_size < 24
+    assert fast.architecture.image_size < 24 and fast.made_from == stamp(Path("weights/best.pth"))
+    (scored,) = clone.run("tools", "evaluate", "data/train", "--json", weights="weights/fast.pth").records
+    assert (scored["images"], scored["trained_on"]["images"]) == (32, 48)
     assert fast.architecture.embed_dim == (16 if with_student else 32)
     start = Checkpoint.load(student["student"]) if with_student else original
     assert not torch.equal(fast.model["blocks.0.mlp.fc1.weight"], start.model["blocks.0.mlp.fc1.weight"])
