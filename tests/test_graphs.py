@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
 
@@ -63,6 +64,7 @@ def device(request, monkeypatch):
 
         monkeypatch.setattr(Execution, "__init__", pretend)
         monkeypatch.setattr(fast_paths, "capture", record)
+        monkeypatch.setattr(fast_paths, "refusing_to_wait", nullcontext)
     write_set("data", train=21, val=4)  # 42 photos, so the last batch is short
     return request.param
 

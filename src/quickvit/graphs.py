@@ -32,7 +32,7 @@ def capture(work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
     """
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
     try:
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"), _refusing_to_wait():
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             return graph, work()
     except RuntimeError:
         # A capture that CUDA broke off leaves the random generator in capture mode. One that ends well resets it.
@@ -42,8 +42,11 @@ def capture(work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
 
 
 @contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """Code that reads a value back cannot be recorded. PyTorch then raises an error before CUDA breaks off."""
+def refusing_to_wait() -> Iterator[None]:
+    """Code that reads a value back cannot be recorded. PyTorch then raises an error before CUDA breaks off.
+
+    This holds for every thread, so it is not for use inside someone else's server.
+    """
     with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:

@@ -25,7 +25,7 @@ from quickvit.training.schedule import Schedule
 from quickvit.training.trial import Trial
 
 T = TypeVar("T")
-SECONDS_TO_REPAY_COMPILING = 60  # of training at one image size: about 20 s of compiling, to save about a third
+SECONDS_TO_REPAY_COMPILING = 60  # of training at one image size; an estimate
 
 
 class FastPath(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from quickvit.graphs import capture
+from quickvit.graphs import capture, refusing_to_wait
 from quickvit.model.layers import EncoderBlock
 from quickvit.model.stem import ConvStem
 from quickvit.training.batches import Batch
@@ -22,10 +22,15 @@ class GraphedUpdate:
         self.batch, self.lr = example.map(torch.clone), torch.zeros((), device=example.frames.device)
         for _ in range(warm_ups):
             update(self.batch, self.lr)
+
+        def recorded() -> Tensor:
+            with refusing_to_wait():
+                return torch.stack(update(self.batch, self.lr))
+
         for group in optimizer.param_groups:
             group["capturable"] = True
         try:
-            self.graph, self.results = capture(lambda: torch.stack(update(self.batch, self.lr)))
+            self.graph, self.results = capture(recorded)
         finally:
             for group in optimizer.param_groups:
                 group["capturable"] = False
