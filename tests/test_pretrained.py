@@ -27,6 +27,13 @@ pytestmark = pytest.mark.usefixtures("no_report")
 MEAN, STD = (0.4, 0.5, 0.6), (0.2, 0.3, 0.4)
 OWN_SHAPE = {"patch_size": None, "embed_dim": None, "depth": None, "num_heads": None}
 LAYOUTS = ["timm-vit", "timm-dinov2", "hf-vit", "hf-vit-classifier", "hf-dinov2"]
+VARIANTS = {  # timm's name for each, and its arguments
+    "timm-registers": ("vit_small_patch14_reg4_dinov2", {"img_size": 56}),
+    "timm-average": ("vit_tiny_patch16_224", {"global_pool": "avg"}),
+    "timm-average-no-cls": ("vit_medium_patch16_gap_256", {}),
+    "timm-average-odd-heads": ("vit_base_patch16_gap_224", {"embed_dim": 48}),
+    "timm-average-registers": ("vit_betwixt_patch16_reg4_gap_256", {"embed_dim": 40}),
+}
 
 
 def publish(layout, folder="model"):
@@ -35,6 +42,8 @@ def publish(layout, folder="model"):
     if layout.startswith("timm"):
         name = "vit_small_patch14_dinov2" if "dinov2" in layout else "vit_tiny_patch16_224"
         shape = {"img_size": 56 if "dinov2" in layout else 64, "embed_dim": 24, "depth": 2}
+        name, changes = VARIANTS.get(layout, (name, {}))
+        shape |= changes
         model = timm.create_model(name, pretrained_cfg_overlay={"mean": MEAN, "std": STD}, **shape)
     else:
         shape = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "layer_norm_eps": 1e-2}
@@ -47,7 +56,7 @@ def publish(layout, folder="model"):
         parameter.data += 0.1 * torch.randn_like(parameter)
     if layout.startswith("timm"):
         timm.models.save_for_hf(model, folder, model_args=shape, safe_serialization="both")
-        return lambda images: model.forward_features(images)[:, 0]
+        return lambda images: model.forward_head(model.forward_features(images), pre_logits=True)
     model.save_pretrained(folder)
     Path(folder, "preprocessor_config.json").write_text(json.dumps({"image_mean": MEAN, "image_std": STD}))
     return lambda images: model.base_model(images).last_hidden_state[:, 0]
@@ -55,7 +64,10 @@ def publish(layout, folder="model"):
 
 @pytest.mark.parametrize(
     ("layout", "file"),
-    [*((layout, "") for layout in LAYOUTS), ("timm-vit", "model.safetensors"), ("timm-vit", "pytorch_model.bin")],
+    [
+        *((layout, "") for layout in (*LAYOUTS, *VARIANTS)),
+        *(("timm-vit", file) for file in ("model.safetensors", "pytorch_model.bin")),
+    ],
 )
 def test_each_layout_gives_its_librarys_features(layout, file):
     reference = publish(layout)
@@ -82,9 +94,9 @@ def edit_weights(name, value):
     [
         ("timm-vit", lambda: edit_config(architecture="resnet18"), "resnet18"),
         ("timm-vit", lambda: edit_config(architecture="vit_base_patch16_clip_224"), "clip"),
-        ("timm-vit", lambda: edit_config(global_pool="avg"), "avg pooling"),
+        ("timm-vit", lambda: edit_config(global_pool="map"), "map pooling"),
         ("timm-vit", lambda: edit_config(model_args={"act_layer": "relu"}), "act_layer"),
-        ("timm-vit", lambda: edit_weights("reg_token", torch.zeros(1, 4, 24)), "reg_token"),
+        ("timm-vit", lambda: edit_weights("dist_token", torch.zeros(1, 1, 24)), "dist_token"),
         ("timm-vit", lambda: edit_weights("blocks.1.norm2.bias", None), "blocks.1.norm2.bias"),
         ("timm-vit", lambda: edit_weights("norm.bias", torch.zeros(5)), "norm.bias"),
         ("timm-vit", lambda: os.truncate("model/model.safetensors", 9000), "damaged"),

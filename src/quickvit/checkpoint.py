@@ -57,11 +57,12 @@ class Checkpoint:
     def at_size(self, image_size: int) -> "Checkpoint":
         architecture = replace(self.architecture, image_size=image_size)
         shrink_from = self.preprocessing.shrink_from and max(self.preprocessing.shrink_from, image_size)
+        positions = resample_positions(self.model["pos_embed"], architecture.grid_size, architecture.prefix_tokens)
         return replace(
             self,
             architecture=architecture,
             preprocessing=replace(self.preprocessing, image_size=image_size, shrink_from=shrink_from),
-            model=self.model | {"pos_embed": resample_positions(self.model["pos_embed"], architecture.grid_size)},
+            model=self.model | {"pos_embed": positions},
         )
 
     def changed(self, image_size: int | None = None, **reduction: Any) -> "Checkpoint":

@@ -17,22 +17,23 @@ def _trace(model: VisionTransformer, images: Tensor, rollout: bool) -> tuple[Ten
     """One real pass through the model, which follows how much of each token comes from each input token.
 
     Returns those shares as they enter the last block, [B, N, inputs], and what its CLS token reads, [B, inputs].
+    With average pooling, that is what its patch tokens read, on average.
     """
-    tokens = model.embed(images)
+    tokens, architecture = model.embed(images), model.architecture
     origins = torch.eye(tokens.shape[1], device=tokens.device).expand(len(tokens), -1, -1)
     if isinstance(model, ReducedViT) and model.router:
         tokens, kept = model.router(tokens)
         origins = take(origins, kept)
-    for depth, block in enumerate(reduce_tokens(model.blocks, tokens, model.architecture), start=1):
+    for depth, block in enumerate(reduce_tokens(model.blocks, tokens, architecture), start=1):
         if rollout or depth == len(model.blocks):
             with torch.autocast(tokens.device.type, enabled=False):
-                queries = block.queries if rollout else block.queries[:, :, :1]
+                queries = block.queries if rollout or not architecture.reads_cls else block.queries[:, :, :1]
                 read = Attention.weights(queries.float(), block.keys.float(), block.mask).mean(dim=1) @ origins
             if rollout:
                 origins = read = (read + origins) / 2  # the other half comes by the residual path
         if block.reduction:
             origins = block.reduction.apply(origins)
-    return origins, read[:, 0]
+    return origins, read[:, 0] if architecture.reads_cls else read[:, architecture.prefix_tokens :].mean(dim=1)
 
 
 def attention_maps(model: VisionTransformer, images: Tensor, rollout: bool = False) -> Tensor:
@@ -41,12 +42,12 @@ def attention_maps(model: VisionTransformer, images: Tensor, rollout: bool = Fal
     A merged token's attention is shared among its patches, and a patch that a router dropped has none.
     """
     _, attention = _trace(model, images, rollout)
-    return attention[:, 1:].unflatten(1, (model.architecture.grid_size,) * 2)
+    return attention[:, model.architecture.prefix_tokens :].unflatten(1, (model.architecture.grid_size,) * 2)
 
 
 def patch_owners(model: VisionTransformer, images: Tensor) -> Tensor:
     """[B, G, G]: the token that carries each patch into the last block, or DROPPED."""
     architecture, (origins, _) = model.architecture, _trace(model, images, rollout=False)
-    share, owners = origins[:, :, 1:].max(dim=1)
+    share, owners = origins[:, :, architecture.prefix_tokens :].max(dim=1)
     least = 0.5 / architecture.num_patches if architecture.merge_tokens else 0.999  # a fused patch counts as dropped
     return owners.where(share > least, DROPPED).unflatten(1, (architecture.grid_size,) * 2)

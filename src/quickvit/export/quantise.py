@@ -144,9 +144,10 @@ def round_weights(weight: Tensor, covariance: Tensor) -> Tensor:
 
 @torch.no_grad()
 def quantise(scorer: Scorer, pixels: Tensor) -> None:
-    """In place. The last block works on the CLS token alone, so its float layers cost next to nothing."""
+    """In place. A last block that works on the CLS token alone keeps float layers, which cost next to nothing."""
     blocks = scorer.model.blocks
-    layers = {name: layer for name, layer in blocks[:-1].named_modules() if isinstance(layer, nn.Linear)}
+    whole_blocks = blocks[:-1] if scorer.model.architecture.reads_cls else blocks
+    layers = {name: layer for name, layer in whole_blocks.named_modules() if isinstance(layer, nn.Linear)}
     layers[f"{len(blocks) - 1}.attn.qkv"] = blocks[-1].attn.qkv  # type: ignore[union-attr, assignment]
     statistics = {name: InputStatistics.watch(layer) for name, layer in layers.items()}
     for batch in pixels.split(8):

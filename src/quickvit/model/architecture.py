@@ -34,6 +34,8 @@ class Architecture:
     merge_tokens: int = 0
     prune_keep: float = 1.0
     stem: str = "patch"
+    prefix_tokens: int = 1  # before the patches: the CLS token, and any registers, which serve as scratch space
+    pooling: str = "cls"  # or "norm_then_average" or "average_then_norm", of the patch tokens
 
     def __post_init__(self) -> None:
         size, patch = self.image_size, self.patch_size
@@ -60,6 +62,10 @@ class Architecture:
         return self.grid_size**2
 
     @property
+    def reads_cls(self) -> bool:
+        return self.pooling == "cls"
+
+    @property
     def stem_widths(self) -> list[int]:
         """The channels after each halving in a conv stem: 24, 48, 96 and 192 for tiny."""
         halvings = self.patch_size.bit_length() - 1
@@ -84,18 +90,18 @@ class Architecture:
 
     @property
     def token_counts(self) -> list[int]:
-        """How many tokens enter each block, the CLS token included."""
-        return self.token_counts_from(1 + self.kept_patches)
+        """How many tokens enter each block, the prefix tokens included."""
+        return self.token_counts_from(self.prefix_tokens + self.kept_patches)
 
     def token_counts_from(self, first_count: int) -> list[int]:
         counts = [first_count]
         pruning_blocks = [self.depth * quarter // 4 for quarter in (1, 2, 3)]
         for block in range(self.depth - 1):
-            patches = counts[-1] - 1
+            patches = counts[-1] - self.prefix_tokens
             left = patches - min(self.merge_tokens, patches // 2)
             if block in pruning_blocks:
                 left = min(left, math.ceil(self.prune_keep * patches) + 1)  # one more, that the others are fused into
-            counts.append(1 + left)
+            counts.append(self.prefix_tokens + left)
         return counts
 
 

@@ -28,8 +28,11 @@ def multiply_adds(architecture: Architecture, classes: int) -> int:
         total += block(before, before, after)
         if after < before and architecture.merge_tokens:
             # The likeness of even to odd tokens, then the averaging.
-            total += (before - 1) // 2 * (before // 2) * (dim // architecture.num_heads)
+            patches = before - architecture.prefix_tokens
+            total += patches // 2 * ((patches + 1) // 2) * (dim // architecture.num_heads)
             total += after * (before - after) * dim
         elif after < before:
-            total += 2 * before * dim  # the CLS token's attention, and the fused token
-    return total + block(architecture.token_counts[-1], 1, 1) + dim * classes
+            total += 2 * before * dim  # the attention that ranks the tokens, and the fused token
+    last = architecture.token_counts[-1]
+    read = 1 if architecture.reads_cls else last
+    return total + block(last, read, read) + dim * classes

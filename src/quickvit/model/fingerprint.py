@@ -13,6 +13,7 @@ from quickvit.model.architecture import Architecture
 from quickvit.model.factory import create_model
 
 TOY = Architecture(image_size=8, patch_size=4, embed_dim=32, depth=2, num_heads=2, keep_ratio=0.5)
+KINDS_OF_LAYER = ("stem", "layer_scale", "router", "prefix_tokens", "pooling")
 CLASSES = 32
 TOLERANCE = 1e-5  # for rounding, which differs between machines
 
@@ -26,7 +27,7 @@ def _made_up(name: str, like: torch.Tensor) -> torch.Tensor:
 @torch.no_grad()
 def fingerprint(architecture: Architecture) -> list[float] | None:
     """From a toy with the same kinds of layer. None if the code has been changed to fit only some sizes."""
-    toy = replace(TOY, stem=architecture.stem, layer_scale=architecture.layer_scale, router=architecture.router)
+    toy = replace(TOY, **{name: getattr(architecture, name) for name in KINDS_OF_LAYER})
     try:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(0)

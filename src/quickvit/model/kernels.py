@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-PLAIN_ATTENTION_TOKENS = range(32, 600)  # fewer gain nothing, and for more the N x N table takes too much memory
+PLAIN_ATTENTION_TOKENS = range(32, 800)  # fewer gain nothing, and for more the N x N table takes too much memory
 
 
 def plain_attention_is_faster(keys: Tensor) -> bool:
-    """Training on a CPU, the fused kernel makes poor use of bf16, and costs a step a fifth of its speed."""
+    """On a CPU, the fused kernel makes poor use of bf16, and costs a pass a fifth of its speed."""
     is_cpu_bf16 = keys.device.type == "cpu" and keys.dtype == torch.bfloat16
-    return is_cpu_bf16 and keys.requires_grad and keys.shape[2] in PLAIN_ATTENTION_TOKENS
+    return is_cpu_bf16 and keys.shape[2] in PLAIN_ATTENTION_TOKENS
 
 
 def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, dropout: float) -> Tensor:

@@ -9,17 +9,17 @@ from torch import Tensor
 from quickvit.resize import resize_matrix
 
 
-def wave_positions(grid_size: int, dim: int) -> Tensor:
+def wave_positions(grid_size: int, dim: int, prefix: int = 1) -> Tensor:
     """[1, 1 + G * G, dim]: sines and cosines of each patch's row and column, at many speeds. CLS gets zeros."""
     speeds = 10_000 ** -torch.linspace(0, 1, math.ceil(dim / 4))
     angles = torch.cartesian_prod(*[torch.arange(grid_size)] * 2)[..., None] * speeds  # [G * G, 2, dim / 4]
     waves = torch.cat([angles.sin(), angles.cos()], dim=2).flatten(1)[:, :dim]
-    return F.pad(waves, (0, 0, 1, 0))[None]
+    return F.pad(waves, (0, 0, prefix, 0))[None]
 
 
-def resample_positions(positions: Tensor, grid_size: int) -> Tensor:
-    """[1, 1 + G * G, D] -> [1, 1 + grid_size ** 2, D]: resize the patches' positions as if they were an image."""
-    cls, patches = positions[:, :1], positions[:, 1:]
+def resample_positions(positions: Tensor, grid_size: int, prefix: int = 1) -> Tensor:
+    """[1, prefix + G * G, D] -> [1, prefix + grid_size ** 2, D]: resize the patches' positions like an image."""
+    cls, patches = positions[:, :prefix], positions[:, prefix:]
     old_size = math.isqrt(patches.shape[1])
     if old_size == grid_size:
         return positions

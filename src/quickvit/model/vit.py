@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from quickvit.model.architecture import Architecture
 from quickvit.model.layers import EncoderBlock, PatchEmbed
+from quickvit.model.pooling import average_patches
 from quickvit.model.position import resample_positions, wave_positions
 from quickvit.model.stem import ConvStem
 
@@ -26,9 +27,10 @@ class VisionTransformer(nn.Module):
 
     def add_layers(self, architecture: Architecture, num_classes: int, dropout: float, drop_path: float) -> None:
         dim, depth, patch_size = architecture.embed_dim, architecture.depth, architecture.patch_size
+        prefix = architecture.prefix_tokens  # 1, unless pretrained weights bring registers
         self.patch_embed = ConvStem(architecture) if architecture.stem == "conv" else PatchEmbed(patch_size, dim)
-        self.cls_token = nn.Parameter(torch.zeros(1, 1, dim))  # the class (CLS) token: it collects the answer
-        self.pos_embed = nn.Parameter(torch.zeros(1, 1 + architecture.num_patches, dim))  # tells a token where it is
+        self.cls_token = nn.Parameter(torch.zeros(1, prefix, dim))  # the class (CLS) token: it collects the answer
+        self.pos_embed = nn.Parameter(torch.zeros(1, prefix + architecture.num_patches, dim))  # where each token is
         self.pos_drop = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(
             EncoderBlock(architecture, dropout, drop_path * index / max(depth - 1, 1)) for index in range(depth)
@@ -54,19 +56,24 @@ class VisionTransformer(nn.Module):
         patches = self.patch_embed(images)
         cls = self.cls_token.expand(patches.shape[0], -1, -1)
         grid_size = images.shape[-1] // self.architecture.patch_size
-        positions = resample_positions(self.pos_embed, grid_size)  # they stretch to fit an image of another size
+        positions = resample_positions(self.pos_embed, grid_size, cls.shape[1])  # they stretch to fit other sizes
         return self.pos_drop(torch.cat([cls, patches], dim=1) + positions)
 
     def encode(self, tokens: Tensor) -> Tensor:
         """[B, 1 + 196, D] -> [B, 1, D]"""
         for block in self.blocks:
-            # Only the CLS token is read at the end, so the last block need not work out the others.
-            tokens = block(tokens, cls_only=block is self.blocks[-1])
+            tokens = block(tokens, self.needs_only_cls(block))
         return tokens
+
+    def needs_only_cls(self, block: nn.Module) -> bool:
+        """Where only the CLS token is read at the end, the last block need not work out the others."""
+        return block is self.blocks[-1] and self.architecture.reads_cls
 
     def pool(self, tokens: Tensor) -> Tensor:
         """[B, N, D] -> [B, D]: the CLS token speaks for the photo."""
-        return self.norm(tokens[:, 0])
+        if self.architecture.reads_cls:
+            return self.norm(tokens[:, 0])
+        return average_patches(tokens, self.norm, self.architecture)
 
     def features(self, images: Tensor) -> Tensor:
         """[B, 3, 224, 224] -> [B, D]: all that the model has to say about each photo."""

@@ -8,18 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from quickvit.messages import UserError, first_line
 from quickvit.model.architecture import Architecture
 from quickvit.model.vit import VisionTransformer
 
-SUPPORTED = "Supported: timm's plain ViTs and DINOv2, and transformers' ViT and DINOv2."
-TIMM_HEADS = {"tiny": 3, "small": 6, "medium": 8, "base": 12, "large": 16, "huge": 16}
-TIMM_NAME = re.compile(rf"(?:vit|deit)_({'|'.join(TIMM_HEADS)})_patch\d+_(?:\d+|dinov2)")
+SUPPORTED = "Supported: timm's ViTs and DINOv2, also with registers or average pooling; transformers' ViT and DINOv2."
+TIMM_HEADS = {  # no tensor's shape tells
+    **{"tiny": 3, "wee": 4, "little": 5, "small": 6, "medium": 8, "mediumd": 8, "betwixt": 10},
+    **{"base": 12, "large": 16, "huge": 16},
+}
+TIMM_ODD_HEADS = {"vit_base_patch16_gap_224": 16}
+TIMM_NAME = re.compile(rf"(?:vit|deit)_({'|'.join(TIMM_HEADS)})_patch\d+_(?:reg\d+_)?(?:gap_)?(?:\d+|dinov2)")
 TIMM_KNOWN_ARGS = {  # any other could change what the model computes without changing its tensors
     *("img_size", "patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio", "init_values"),
     *("in_chans", "num_classes", "global_pool", "dynamic_img_size", "drop_rate", "drop_path_rate"),
+    *("reg_tokens", "class_token", "no_embed_class", "fc_norm", "qkv_bias"),
 }
 NOT_BACKBONE = re.compile(r"(head|classifier|pooler)\..*|(embeddings\.)?mask_token")
 TRANSFORMERS_NAMES = {  # theirs to ours, applied in order
@@ -67,10 +73,10 @@ def check_supported(name: str, folder: Path) -> None:
     config = _read_json(name, folder / "config.json")
     if "architecture" in config:
         args = config.get("model_args", {})
-        extra_args, pooling = set(args) - TIMM_KNOWN_ARGS, config.get("global_pool", args.get("global_pool", "token"))
+        extra_args, pooling = set(args) - TIMM_KNOWN_ARGS, _timm_pooling(config)
         faults = {
             config["architecture"]: not TIMM_NAME.fullmatch(str(config["architecture"])),
-            f"ViT with {pooling} pooling": pooling != "token",
+            f"ViT with {pooling} pooling": pooling not in ("token", "avg"),
             f"ViT with {', '.join(sorted(extra_args))}": bool(extra_args),
         }
     else:
@@ -93,11 +99,30 @@ def _read_json(name: str, path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged ({first_line(error)}). Download it again.") from error
 
 
+def _timm_pooling(config: dict[str, Any]) -> str:
+    by_name = "avg" if "_gap_" in str(config["architecture"]) else "token"
+    return config.get("global_pool", config.get("model_args", {}).get("global_pool", by_name))
+
+
 def _from_timm(config: dict[str, Any], weights: dict[str, Tensor]) -> Backbone:
-    size = config["architecture"].split("_")[1]
-    heads = config.get("model_args", {}).get("num_heads", TIMM_HEADS[size])
-    view = config["pretrained_cfg"]
-    return Backbone(_measure(weights, heads, norm_eps=1e-6), weights, tuple(view["mean"]), tuple(view["std"]))
+    name, view = config["architecture"], config["pretrained_cfg"]
+    heads = config.get("model_args", {}).get("num_heads", TIMM_ODD_HEADS.get(name, TIMM_HEADS[name.split("_")[1]]))
+    averaging = "average_then_norm" if "fc_norm.weight" in weights else "norm_then_average"
+    pooling = "cls" if _timm_pooling(config) == "token" else averaging
+    weights = _with_one_prefix({key.replace("fc_norm.", "norm."): value for key, value in weights.items()})
+    for key in [key for key in weights if key.endswith("qkv.weight")]:  # some have no bias there
+        weights.setdefault(key.replace("weight", "bias"), torch.zeros(len(weights[key])))
+    return Backbone(_measure(weights, heads, 1e-6, pooling), weights, tuple(view["mean"]), tuple(view["std"]))
+
+
+def _with_one_prefix(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """timm keeps the CLS token and the registers apart, and may give them no positions. We have one tensor for both."""
+    positions = weights["pos_embed"]
+    parts = [weights.pop(key) for key in ("cls_token", "reg_token") if key in weights]
+    prefix = torch.cat([positions[:, :0], *parts], dim=1)
+    if math.isqrt(positions.shape[1]) ** 2 == positions.shape[1]:  # a square grid, with nothing before it
+        positions = F.pad(positions, (0, 0, prefix.shape[1], 0))
+    return weights | {"cls_token": prefix, "pos_embed": positions}
 
 
 def _from_transformers(name: str, config: dict[str, Any], weights: dict[str, Tensor], view: dict[str, Any]) -> Backbone:
@@ -109,17 +134,18 @@ def _from_transformers(name: str, config: dict[str, Any], weights: dict[str, Ten
     for key in [key for key in renamed if ".attn.query." in key]:
         parts = [renamed.pop(key.replace("query", part)) for part in ("query", "key", "value")]
         renamed[key.replace("query", "qkv")] = torch.cat(parts)
-    architecture = _measure(renamed, config["num_attention_heads"], config["layer_norm_eps"])
+    architecture = _measure(renamed, config["num_attention_heads"], config["layer_norm_eps"], "cls")
     if architecture.depth != config["num_hidden_layers"]:
         raise UserError(f"{name} has {architecture.depth} blocks, which is not what its config.json says.")
     mean, std = (view["image_mean"], view["image_std"]) if view.get("do_normalize", True) else ([0.0] * 3, [1.0] * 3)
     return Backbone(architecture, renamed, tuple(mean), tuple(std))
 
 
-def _measure(weights: dict[str, Tensor], num_heads: int, norm_eps: float) -> Architecture:
+def _measure(weights: dict[str, Tensor], num_heads: int, norm_eps: float, pooling: str) -> Architecture:
     dim, _, patch_size, _ = weights["patch_embed.proj.weight"].shape
+    prefix = weights["cls_token"].shape[1]
     return Architecture(
-        image_size=math.isqrt(weights["pos_embed"].shape[1] - 1) * patch_size,
+        image_size=math.isqrt(weights["pos_embed"].shape[1] - prefix) * patch_size,
         patch_size=patch_size,
         embed_dim=dim,
         depth=1 + max(int(key.split(".")[1]) for key in weights if key.startswith("blocks.")),
@@ -127,6 +153,8 @@ def _measure(weights: dict[str, Tensor], num_heads: int, norm_eps: float) -> Arc
         mlp_ratio=weights["blocks.0.mlp.fc1.weight"].shape[0] / dim,
         norm_eps=norm_eps,
         layer_scale="blocks.0.ls1.gamma" in weights,
+        prefix_tokens=prefix,
+        pooling=pooling,
     )
 
 

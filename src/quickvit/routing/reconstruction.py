@@ -42,12 +42,12 @@ class MaeObjective(Objective):
         """The logits, and each photo's error in redrawing its dropped patches, from one pass."""
         model = self.model
         assert isinstance(model, ReducedViT) and model.router is not None
-        last = len(model.blocks) - 1  # this block leaves only the CLS token, so the decoder must read before it
+        last = len(model.blocks) - 1  # this block may leave only the CLS token, so the decoder must read before it
         tokens, kept = model.router(model.embed(images))
         for index, block in enumerate(model.blocks):
             if index == min(BLOCKS_READ, last):
                 errors = self.decoder(tokens, kept, images)
-            tokens = block(tokens, cls_only=index == last)
+            tokens = block(tokens, model.needs_only_cls(block))
         return model.head(model.pool(tokens)), errors
 
 
@@ -63,7 +63,8 @@ class Decoder(nn.Module):
         )
         self.read = nn.Linear(model.embed_dim, dim)  # with no norm, which would hide the router's gate from the loss
         self.mask_token = nn.Parameter(torch.zeros(1, 1, dim))  # stands in for every dropped patch
-        self.pos_embed = nn.Buffer(wave_positions(model.grid_size, dim))  # fixed, so blanks know their place at once
+        # Fixed, so that blanks know their place at once.
+        self.pos_embed = nn.Buffer(wave_positions(model.grid_size, dim, model.prefix_tokens))
         self.blocks = nn.Sequential(
             *(EncoderBlock(self.architecture, 0.0, 0.0) for _ in range(self.architecture.depth))
         )
@@ -71,12 +72,12 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: Tensor, kept: Tensor, images: Tensor) -> Tensor:
         """Kept tokens [B, 1 + K, D] and their indices -> [B]: the mean squared error over the dropped patches."""
-        known = self.read(tokens).float()
+        known, prefix = self.read(tokens).float(), self.architecture.prefix_tokens
         blanks = self.mask_token.expand(len(tokens), self.pos_embed.shape[1], -1)
         everything = blanks.scatter(1, kept[..., None].expand_as(known), known)  # each token back in its place
-        drawn = self.draw(self.blocks(everything + self.pos_embed)[:, 1:])  # [B, N, 3 * P * P]
+        drawn = self.draw(self.blocks(everything + self.pos_embed)[:, prefix:])  # [B, N, 3 * P * P]
         errors = (drawn.float() - as_patches(images, self.architecture.patch_size)).square().mean(dim=2)
-        dropped = torch.ones_like(errors).scatter(1, kept[:, 1:] - 1, 0.0)
+        dropped = torch.ones_like(errors).scatter(1, kept[:, prefix:] - prefix, 0.0)
         return (errors * dropped).sum(dim=1) / dropped.sum(dim=1).clamp(min=1)
 
 

@@ -19,7 +19,9 @@ class PatchDropoutViT(VisionTransformer):
     def encode(self, tokens: Tensor) -> Tensor:
         for index, block in enumerate(self.blocks):
             if self.training and index == self.first_block:
-                scores = torch.rand(tokens.shape[0], tokens.shape[1] - 1, device=tokens.device)
-                tokens = take(tokens, best_patches(scores, max(1, round(scores.shape[1] * (1 - self.patch_dropout)))))
-            tokens = block(tokens, cls_only=block is self.blocks[-1])
+                prefix = self.architecture.prefix_tokens
+                scores = torch.rand(tokens.shape[0], tokens.shape[1] - prefix, device=tokens.device)
+                count = max(1, round(scores.shape[1] * (1 - self.patch_dropout)))
+                tokens = take(tokens, best_patches(scores, count, prefix))
+            tokens = block(tokens, self.needs_only_cls(block))
         return tokens

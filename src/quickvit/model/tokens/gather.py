@@ -11,7 +11,12 @@ def take(tokens: Tensor, indices: Tensor) -> Tensor:
     return rows.view(-1, indices.shape[1], tokens.shape[2])
 
 
-def best_patches(scores: Tensor, count: int) -> Tensor:
-    """[B, N] scores of the patches -> [B, 1 + count] indices of the CLS token and the patches that score highest."""
+def best_patches(scores: Tensor, count: int, prefix: int) -> Tensor:
+    """[B, N] scores of the patches -> [B, prefix + count] indices of the prefix tokens and the best patches."""
     best = scores.topk(count, dim=1).indices  # indices, since a threshold miscounts ties
-    return torch.cat([torch.zeros_like(best[:, :1]), best + 1], dim=1)
+    return with_prefix(best + prefix, prefix)
+
+
+def with_prefix(indices: Tensor, prefix: int) -> Tensor:
+    """The CLS token and any registers always stay."""
+    return torch.cat([torch.arange(prefix, device=indices.device).expand(indices.shape[0], -1), indices], dim=1)

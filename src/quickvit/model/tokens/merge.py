@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quickvit.model.tokens.gather import take
+from quickvit.model.tokens.gather import take, with_prefix
 
 
 class Merging(NamedTuple):
@@ -22,16 +22,16 @@ class Merging(NamedTuple):
         return take(tokens, self.staying) + self.shares.to(tokens.dtype) @ pulls
 
 
-def plan_merging(keys: Tensor, sizes: Tensor, count: int) -> Merging:
-    """`keys` is [B, H, N, D / H]. Each even token picks its likest odd one, and the `count` best pairs merge."""
+def plan_merging(keys: Tensor, sizes: Tensor, count: int, prefix: int) -> Merging:
+    """`keys` is [B, H, N, D / H]. Each even patch picks its likest odd one, and the `count` best pairs merge."""
     directions = F.normalize(keys.transpose(1, 2).sum(dim=2).float(), dim=-1)  # [B, N, D / H]
     with torch.autocast(keys.device.type, enabled=False):  # bf16 would round all the close pairs to the same likeness
-        likeness, likest = (directions[:, 2::2] @ directions[:, 1::2].mT).max(dim=-1)  # the CLS token takes no part
+        likeness, likest = (directions[:, prefix + 1 :: 2] @ directions[:, prefix::2].mT).max(dim=-1)
     order = likeness.argsort(dim=1, descending=True)
     merged, unmerged = order[:, :count], order[:, count:].sort(dim=1).values
-    leaving, partners = 2 * merged + 2, 2 * likest.gather(1, merged) + 1
-    odd = torch.arange(1, keys.shape[2], 2, device=keys.device).expand(keys.shape[0], -1)
-    staying = torch.cat([torch.zeros_like(order[:, :1]), 2 * unmerged + 2, odd], dim=1)
+    leaving, partners = prefix + 1 + 2 * merged, prefix + 2 * likest.gather(1, merged)
+    odd = torch.arange(prefix, keys.shape[2], 2, device=keys.device).expand(keys.shape[0], -1)
+    staying = with_prefix(torch.cat([prefix + 1 + 2 * unmerged, odd], dim=1), prefix)
 
     gains = (staying[:, :, None] == partners[:, None, :]) * sizes.gather(1, leaving)[:, None, :]  # [B, N - R, R]
     sizes = sizes.gather(1, staying) + gains.sum(dim=2)

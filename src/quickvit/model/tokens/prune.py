@@ -17,8 +17,8 @@ class Pruning(NamedTuple):
         return torch.cat([take(tokens, self.staying), self.shares.to(tokens.dtype) @ tokens], dim=1)
 
 
-def plan_pruning(attention: Tensor, count: int) -> Pruning:
+def plan_pruning(attention: Tensor, count: int, prefix: int) -> Pruning:
     """`attention` is [B, N]: how much the CLS token looks at each token."""
-    staying = best_patches(attention[:, 1:], count)
+    staying = best_patches(attention[:, prefix:], count, prefix)
     rest = (attention + 1e-12).scatter(1, staying, 0.0)
     return Pruning(staying, (rest / rest.sum(dim=1, keepdim=True))[:, None])

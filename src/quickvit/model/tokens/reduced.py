@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from quickvit.model.architecture import Architecture
+from quickvit.model.pooling import average_patches
 from quickvit.model.tokens.reducer import reduce_tokens
 from quickvit.model.tokens.router import make_router
 from quickvit.model.vit import VisionTransformer
@@ -15,11 +16,14 @@ class ReducedViT(VisionTransformer):
         super().add_layers(architecture, num_classes, dropout, drop_path)
         self.router = make_router(architecture)
 
-    def encode(self, tokens: Tensor) -> Tensor:
+    def features(self, images: Tensor) -> Tensor:
+        tokens = self.embed(images)
         if self.router:
             tokens, _ = self.router(tokens)
         if not self.architecture.merges_or_prunes:
-            return super().encode(tokens)
+            return self.pool(self.encode(tokens))
         for trace in reduce_tokens(self.blocks, tokens, self.architecture):
-            tokens = trace.tokens
-        return tokens
+            tokens, sizes = trace.tokens, trace.sizes
+        if self.architecture.reads_cls:
+            return self.pool(tokens)
+        return average_patches(tokens, self.norm, self.architecture, sizes)
