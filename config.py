@@ -9,7 +9,8 @@ output_dir = "weights"  # where best.pth, last.pth and the report go
 pretrained = None  # start from trained weights: a Hugging Face id, a local folder or file, or a best.pth
 model = "tiny"  # the size of a model that is trained from scratch: tiny, small or base
 image_size = None  # in pixels, a multiple of the patch size; None is 224, or the size of a pretrained best.pth
-epochs = 50  # passes over the training photos
+epochs = 50  # passes over the training photos; 2.5 cuts the third one short
+minutes = None  # or give the run a time, and it works out the epochs that fit
 batch_size = 64  # photos at a time on each GPU
 accumulation_steps = 1  # batches whose gradients are added up for each update
 lr = 3e-4  # the peak learning rate; None suits it to the pretrained weights
@@ -21,6 +22,7 @@ device = "auto"  # auto takes cuda, else mps, else cpu
 val_fraction = 0.1  # share of each class that is held out when there is no val folder
 exclude = None  # files or folders to leave out, such as "*_old.jpg"; put ; between several
 rebalance = False  # sample every class equally often
+balanced_loss = False  # where classes are imbalanced, make each count equally, with fewer repeats than rebalance
 cache_dir = None  # where decoded photos are kept; None is ~/.cache/quickvit
 cache_gb = 20.0  # the most that the cache may hold; a larger set streams from its files
 workers = None  # processes that decode photos; None is one for each core
@@ -48,6 +50,7 @@ warmup_fraction = 0.1  # share of the updates over which the lr climbs, before i
 hold_fraction = 0.0  # share of the updates for which the lr stays at its peak in between
 start_scale = 1.0  # training begins on images this share of image_size, and grows them twice, which saves time
 max_grad_norm = 1.0  # gradients are clipped to this norm; None does not clip
+val_every = 1  # epochs between validations; the last epoch always has one
 seed = 0  # decides the starting weights, the order of the photos and the val split
 
 # ---- Against overfitting
@@ -56,8 +59,12 @@ dropout = 0.0  # on the embeddings, the attention weights and the MLP
 drop_path = 0.0  # chance that a photo skips a branch of the last block; earlier blocks skip less
 
 # ---- Fine-tuning (docs/pretrained.md)
+auto_tune = (
+    False  # choose the image size, epochs, blocks and lr for these photos, unless a flag or the preset sets them
+)
 linear_fit = False  # first fit the head alone on the frozen backbone, as epoch 0
 frozen_fraction = 0.0  # share of the blocks, counted from the input, that is not trained
+layer_decay = 1.0  # each block's lr is this share of the next one's, so that the early blocks change least
 patch_dropout = 0.0  # share of each training photo's patches that the trained blocks skip, which saves time
 
 # ---- Fewer patches (docs/faster.md)
@@ -73,7 +80,7 @@ prune_keep = 1.0  # three blocks each keep this share of the tokens, those that 
 # ---- This machine and this run
 precision = "auto"  # fp32, bf16 or fp16; auto takes bf16 where the hardware has it, else fp16 on cuda, else fp32
 compile = "auto"  # torch.compile: on, off, or auto for long runs on cuda; plain also turns off the CUDA graph, to debug
-save_minutes = 10.0  # last.pth is saved this often, and after each epoch
+save_minutes = 10.0  # last.pth is saved this often, and after each validation
 tensorboard = False  # also log to output_dir/tensorboard
 
 presets = {
@@ -128,19 +135,16 @@ presets = {
         linear_fit=True,
         epochs=0,
     ),
-    # Starts where probe ends, then trains the backbone briefly.
+    # The best model of your photos. It finds out what they need, and --minutes gives it more time or less.
     "finetune": dict(
         pretrained="timm/vit_small_patch14_dinov2.lvd142m",
-        image_size=None,
-        grid_size=16,
+        auto_tune=True,
         val_fraction=0.2,
         linear_fit=True,
-        epochs=2,
-        batch_size=32,
-        lr=None,
-        frozen_fraction=0.5,
-        patch_dropout=0.5,
+        layer_decay=0.75,
+        balanced_loss=True,
         jitter=0.0,
+        val_every=5,
     ),
     # The classic fine-tuning recipe, kept as a baseline.
     "finetune-reference": dict(

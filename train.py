@@ -1,10 +1,12 @@
 """Train a Vision Transformer on folders of photos. The settings are in config.py; see also --help."""
 
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).with_name("src")))  # so that a clone runs with no install
+STARTED_AT = time.monotonic()  # the imports take seconds, which count towards --minutes
 
 from quickvit.commands.console import run_script
 from quickvit.commands.train import report_results, start_run
@@ -12,10 +14,13 @@ from quickvit.model.architecture import choose_architecture
 from quickvit.pretrained.sources import load_pretrained
 from quickvit.routing.distillation import distil_router, load_teacher
 from quickvit.routing.reconstruction import MaeObjective
+from quickvit.training.batches import class_shares
 from quickvit.training.execution import Execution
+from quickvit.training.forecast import Forecast, announce_head_fit
 from quickvit.training.loop import Trainer, Updater
 from quickvit.training.objective import Objective
 from quickvit.training.optimizer import suitable_lr
+from quickvit.training.pacing import pace
 from quickvit.training.recorder import Recorder
 from quickvit.training.start import (
     choose_preprocessing,
@@ -30,15 +35,18 @@ from quickvit.training.start import (
 from quickvit.training.state import Progress
 from quickvit.training.validation import Validator
 from quickvit.transfer.head import linear_probe
+from quickvit.transfer.planner import plan_fine_tuning
 
 
 def main(argv: list[str] | None = None) -> None:
     # 1. Settings: config.py, then the preset, then --config, then the flags.
-    with start_run(Path(__file__).with_name("config.py"), argv) as run:
+    with start_run(Path(__file__).with_name("config.py"), argv, STARTED_AT) as run:
         # 2. Where to start: an interrupted run, pretrained weights, or from scratch (None).
+        # With auto_tune, a quick test on the photos then chooses the image size and what to train.
         start = run.resumed or load_pretrained(run.settings.model.pretrained)
         if not run.resumed:
-            run = replace(run, settings=keeping_the_view(run.settings, start))
+            settings, start = plan_fine_tuning(keeping_the_view(run.settings, start), start, run.runtime, STARTED_AT)
+            run = replace(run, settings=settings)
         architecture = choose_architecture(run.settings.model, start.architecture if start else None)
         teacher = load_teacher(run)  # None, unless router_epochs is set
 
@@ -50,7 +58,8 @@ def main(argv: list[str] | None = None) -> None:
 
         # 4. The model (src/quickvit/model/vit.py) and its loss.
         model = make_model(architecture, data, settings, start)
-        objective = (MaeObjective if training.mae_weight else Objective)(model, training).to(run.runtime.device)
+        kind_of_loss = MaeObjective if training.mae_weight else Objective
+        objective = kind_of_loss(model, training, class_shares(data.train, settings)).to(run.runtime.device)
 
         # 5. Only now is anything written: samples.png, to look at before you spend hours.
         write_previews(run, data, preprocessing)
@@ -73,12 +82,14 @@ def main(argv: list[str] | None = None) -> None:
             progress.router_overlap = distil_router(teacher, validator, training, updater.micro_batch_size)
             recorder.save_last()
         if training.linear_fit and not progress.history:
+            announce_head_fit(validator, is_whole_run=not training.epochs)
             linear_probe(validator, recorder)
 
         # 9. Train. Execution runs that same update, only faster, and on several GPUs under torchrun.
         done = schedule.updates_done(progress.epoch, progress.seen)
         with Execution(updater, settings.run.compile, schedule, done) as update:
-            Trainer(update, objective, schedule, validator, recorder).fit()
+            schedule = pace(update, recorder)  # with --minutes, this sets the epochs
+            Trainer(Forecast(update, recorder), objective, schedule, validator, recorder).fit()
 
         # 10. Score best.pth, and write report.html.
         report_results(recorder)

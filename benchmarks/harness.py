@@ -56,6 +56,7 @@ class Measured:
     seconds: float
     peak_bytes: int  # of the process and its children, with shared pages counted once
     output: str
+    errors: str
     status: int
 
 
@@ -64,14 +65,16 @@ def as_flags(values: dict[str, object]) -> list[object]:
 
 
 def run_python(
-    *args: object, env: dict[str, str] | None = None, watch_memory: bool = False, may_say: str | None = None
+    *args: object,
+    env: dict[str, str] | None = None,
+    watch_memory: bool = False,
+    may_say: str | None = None,
+    python: str = sys.executable,
 ) -> Measured:
     """A failure ends the benchmark, unless its message holds `may_say`."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         started, peak = time.time(), 0
-        process = subprocess.Popen(
-            [sys.executable, *map(str, args)], stdout=out, stderr=err, env=os.environ | (env or {})
-        )
+        process = subprocess.Popen([python, *map(str, args)], stdout=out, stderr=err, env=os.environ | (env or {}))
         while watch_memory and process.poll() is None:
             with suppress(psutil.Error):
                 parent = psutil.Process(process.pid)
@@ -85,7 +88,7 @@ def run_python(
         said = err.read()
         if status and not (may_say and may_say in said):
             sys.exit(f"{' '.join(map(str, args))} failed:\n{said}")
-        return Measured(started, seconds, peak, out.read(), status)
+        return Measured(started, seconds, peak, out.read(), said, status)
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:

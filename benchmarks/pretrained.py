@@ -17,6 +17,7 @@ MODELS = [
     "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",
     "timm/vit_small_patch16_224.augreg_in21k_ft_in1k",
     "timm/vit_small_patch14_dinov2.lvd142m",
+    "timm/vit_small_patch14_reg4_dinov2.lvd142m",
     "facebook/dinov2-small",
     "google/vit-base-patch16-224",
     "google/vit-base-patch16-224-in21k",

@@ -32,6 +32,7 @@ PINNED = {
     **{"epochs": 2, "batch_size": 8, "accumulation_steps": 1, "lr": 3e-3, "warmup_fraction": 0.1},
     **{"weight_decay": 0.05, "max_grad_norm": 1.0, "label_smoothing": 0.1, "dropout": 0.0, "drop_path": 0.0},
     **{"patch_dropout": 0.0, "seed": 0, "linear_fit": False, "frozen_fraction": 0.0},
+    **{"minutes": None, "auto_tune": False, "layer_decay": 1.0, "balanced_loss": False, "val_every": 1},
     **{"output_dir": "weights", "device": "cpu", "precision": "fp32", "compile": "off", "workers": 2},
     **{"save_minutes": 10.0, "tensorboard": False},
 }

@@ -145,8 +145,8 @@ def test_imbalance_is_announced_and_balanced_accuracy_picks_best(clone, load, mo
     assert [row["val_accuracy"] for row in history_in("weights")] == [0.95, 0.85, 0.95]
     assert "best.pth is from epoch 2" in outcome.err
 
-    train, rng = load().train, np.random.default_rng(0)
-    assert 0.4 < np.mean([train.labels[epoch_order(train, True, rng)] for _ in range(20)]) < 0.6
+    train, settings, rng = load().train, clone.settings(rebalance=True), np.random.default_rng(0)
+    assert 0.4 < np.mean([train.labels[epoch_order(train, settings, rng)] for _ in range(20)]) < 0.6
 
 
 def test_the_summary_shows_ten_files_and_the_list_holds_all(clone, data):

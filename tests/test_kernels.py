@@ -18,7 +18,7 @@ def test_attention_trains_in_fp32_under_bf16_on_a_cpu():
     torch.testing.assert_close(mixed, F.scaled_dot_product_attention(*parts.float(), bias.float()))
 
 
-@pytest.mark.parametrize(("tokens", "is_plain"), [(17, False), (65, True), (600, False)])
+@pytest.mark.parametrize(("tokens", "is_plain"), [(17, False), (65, True), (800, False)])
 def test_attention_in_bf16_gives_fp32s_gradients_by_either_route(monkeypatch, tokens, is_plain):
     torch.manual_seed(0)
     attention, given = Attention(16, 2, 0.0), (3 * torch.randn(2, tokens, 16)).requires_grad_()

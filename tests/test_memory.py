@@ -71,7 +71,7 @@ def test_a_model_that_cannot_fit_gets_a_sentence(clone, data, trained, monkeypat
 def test_the_head_fit_moves_to_the_cpu(clone, data, trained, monkeypatch):
     flags = {"pretrained": trained / "weights/best.pth", "linear_fit": True, "epochs": 0}
     clone.train(**flags, output_dir="roomy")
-    fail_when(monkeypatch, head, "_regress", at_call(2))
+    fail_when(monkeypatch, head.Fitting, "scored", at_call(2))
     assert "fitted on the CPU" in clone.train(**flags).err
     assert_close_runs("weights", "roomy", tolerance=0)
 

@@ -43,8 +43,8 @@ def test_a_config_as_windows_saves_it(clone):
         ("lr = 1\nepochs = = 3\n", ["line 2"]),
         ("lr = 1\n\nmodel = tiny\n", ["line 3", "tiny"]),
         ("epoch = 3\n", ["epoch", "Did you mean epochs"]),
-        ("epochs = 2.5\n", ["epochs", "whole number"]),
-        ("epochs = True\n", ["epochs", "whole number"]),
+        ("batch_size = 2.5\n", ["batch_size", "whole number"]),
+        ("batch_size = True\n", ["batch_size", "whole number"]),
         ("data_dir = 'photos',\n", ["data_dir"]),
     ],
 )

@@ -21,6 +21,11 @@ from quickvit.routing.reconstruction import Decoder, as_patches
 SHAPE = Architecture(24, 4, 32, 4, 2)
 LEARNED, ROUTERS = ["gumbel", "ste"], ["gumbel", "ste", "random"]
 METHODS = [{"router": name, "keep_ratio": 0.5} for name in ROUTERS] + [{"merge_tokens": 7}, {"prune_keep": 0.6}]
+OTHER_READINGS = [
+    {"prefix_tokens": 4},
+    {"prefix_tokens": 0, "pooling": "norm_then_average"},
+    {"prefix_tokens": 2, "pooling": "average_then_norm"},
+]
 
 
 def build(**changes):
@@ -87,12 +92,27 @@ def test_thinning_and_its_pictures_follow_the_paper(changes, thin):
                 torch.testing.assert_close(attention.flatten()[patch - 1], weights[token] / len(groups[token]))
 
 
-def test_merging_copies_of_a_token_loses_nothing():
-    plain, merging = build(), build(merge_tokens=7)
+@pytest.mark.parametrize("reading", [{}, *OTHER_READINGS], ids=str)
+def test_merging_copies_of_a_token_loses_nothing(reading):
+    plain, merging = build(**reading), build(merge_tokens=3, **reading)
     for model in (plain, merging):
         model.pos_embed.data.zero_()
-    flat = torch.ones(1, 3, 24, 24)
-    torch.testing.assert_close(merging(flat), plain(flat))
+    two_tones = torch.ones(1, 3, 24, 24)
+    two_tones[:, :, :8] = -1
+    torch.testing.assert_close(merging(two_tones), plain(two_tones))
+
+
+@pytest.mark.parametrize("reading", OTHER_READINGS, ids=str)
+@pytest.mark.parametrize("changes", METHODS, ids=str)
+def test_registers_are_never_dropped_and_never_drawn(reading, changes):
+    model, prefix = build(**reading, **changes), reading["prefix_tokens"]
+    for parameter in (p for name, p in model.blocks.named_parameters() if ".proj." in name or ".fc2." in name):
+        parameter.data.zero_()  # the blocks now pass their tokens on unchanged
+    entering = []
+    model.blocks[-1].norm1.register_forward_pre_hook(lambda _, inputs: entering.append(inputs[0]))
+    model(images())
+    torch.testing.assert_close(entering[0][:, :prefix], model.embed(images())[:, :prefix])
+    assert attention_maps(model, images()).shape == patch_owners(model, images()).shape == (3, 6, 6)
 
 
 @pytest.mark.parametrize("changes", METHODS, ids=str)
@@ -109,13 +129,15 @@ def test_inference_is_deterministic_and_ignores_the_rest_of_the_batch(changes):
     router=st.sampled_from([None, *ROUTERS]),
     keep_ratio=st.floats(0.01, 1),
     stem=st.sampled_from(["patch", "conv"]),
+    reading=st.sampled_from([{}, *OTHER_READINGS]),
     thinning=st.one_of(
         st.fixed_dictionaries({"merge_tokens": st.integers(0, 40)}),
         st.fixed_dictionaries({"prune_keep": st.floats(0.01, 1)}),
     ),
 )
-def test_token_counts_and_multiply_adds_are_what_really_runs(grid, depth, router, keep_ratio, stem, thinning):
-    model = build(image_size=4 * grid, depth=depth, router=router, keep_ratio=keep_ratio, stem=stem, **thinning)
+def test_token_counts_and_multiply_adds_are_what_really_runs(grid, depth, router, keep_ratio, stem, reading, thinning):
+    kinds = reading | thinning
+    model = build(image_size=4 * grid, depth=depth, router=router, keep_ratio=keep_ratio, stem=stem, **kinds)
     seen = []
     for block in model.blocks:
         block.norm1.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))

@@ -76,7 +76,7 @@ class ViewSettings:
 
 @dataclass(frozen=True)
 class TrainingSettings:
-    epochs: Whole
+    epochs: Amount
     batch_size: Count
     accumulation_steps: Count
     optimizer: Literal["adamw", "muon"]
@@ -97,6 +97,12 @@ class TrainingSettings:
     router_epochs: Whole
     router_lr: Positive
     teacher: Text | None
+    # A config.py from before these settings lacks them.
+    minutes: Positive | None = None
+    auto_tune: Switch = False
+    layer_decay: Share = 1.0
+    balanced_loss: Switch = False
+    val_every: Count = 1
 
     def frozen_blocks(self, depth: int) -> int:
         return min(round(self.frozen_fraction * depth), depth - 1)
@@ -219,7 +225,10 @@ def load_settings(
         if preset not in presets:
             raise UserError(f"there is no preset {preset}.{suggestion(preset, presets)} Presets: {', '.join(presets)}.")
         overrides = replace(overrides, preset=checked_layer(presets[preset], f"preset {preset}"))
-    return settings_from(defaults, chosen | dict(flags or {}), overrides, str(defaults_file))
+    chosen |= flags or {}
+    if "epochs" in chosen and not resumed:
+        chosen.setdefault("minutes", None)  # or minutes in config.py would outrank the epochs that were asked for
+    return settings_from(defaults, chosen, overrides, str(defaults_file))
 
 
 def settings_from(
@@ -252,6 +261,10 @@ def _check_together(values: dict[str, Any], chosen: dict[str, Any]) -> None:
         raise UserError(f"model has no effect, since {pretrained} brings its own size. Leave one out.")
     if not pretrained and (values["linear_fit"] or values["frozen_fraction"] or values["lr"] is None):
         raise UserError("linear_fit, frozen_fraction and an lr of None all need trained weights. Set pretrained.")
+    if not pretrained and values.get("auto_tune"):
+        raise UserError("auto_tune chooses how to fine-tune, which needs trained weights. Set pretrained.")
+    if chosen.get("minutes") and chosen.get("epochs"):
+        raise UserError("minutes decides the number of epochs. Leave one of the two out.")
     if not pretrained and not values["epochs"]:
         raise UserError("epochs is 0, so nothing would be trained. Use 1 or more, or --preset probe.")
     if values["warmup_fraction"] + values["hold_fraction"] >= 1:

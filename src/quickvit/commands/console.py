@@ -1,7 +1,9 @@
 """What all the commands share: argument errors and failures come out as one sentence."""
 
 import argparse
+import atexit
 import errno
+import gc
 import os
 import re
 import sys
@@ -112,6 +114,7 @@ def run_script(main: Callable[[], int | None]) -> NoReturn:
     if not isinstance(sys.stdout, Stream):  # the `quickvit` command runs a script that comes here again
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         sys.stdout, sys.stderr = Stream(sys.stdout, "standard output"), Stream(sys.stderr, "standard error")
+        atexit.register(gc.freeze)  # or Python spends most of a second searching torch's objects for garbage
     warnings.filterwarnings("ignore", module="PIL")  # they name no file, and we report what matters ourselves
     try:
         status = main() or 0

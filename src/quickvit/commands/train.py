@@ -35,7 +35,7 @@ def parse_arguments(defaults_file: Path, argv: list[str] | None) -> argparse.Nam
 
 
 @contextmanager
-def start_run(defaults_file: Path, argv: list[str] | None = None) -> Iterator[Run]:
+def start_run(defaults_file: Path, argv: list[str] | None, started_at: float) -> Iterator[Run]:
     args = parse_arguments(defaults_file, argv)
     flags = {name: value for name, value in vars(args).items() if name in TYPES}
     settings = load_settings(defaults_file, args.preset, args.config, flags)
@@ -51,6 +51,7 @@ def start_run(defaults_file: Path, argv: list[str] | None = None) -> Iterator[Ru
                 raise UserError(f"there is no last.pth in {outputs.folder}. Check --output-dir, or drop --resume.")
             resumed = outputs.load("last.pth")
             state = TrainingState.of(resumed)
+            state.progress.is_paced |= "epochs" in flags  # epochs that are asked for now outrank the run's minutes
             flags["output_dir"] = settings.run.output_dir
             settings = load_settings(defaults_file, args.preset, args.config, flags, state.overrides)
         runtime = Runtime.start(settings.run.device, settings.run.precision, processes)
@@ -59,7 +60,7 @@ def start_run(defaults_file: Path, argv: list[str] | None = None) -> Iterator[Ru
             require("tensorboard", "the tensorboard setting")
         if state:
             check_resumable(state, settings, processes.size)
-        yield Run(settings, runtime, outputs, args.check, resumed, state)
+        yield Run(settings, runtime, outputs, args.check, started_at, resumed, state)
         processes.leave()  # not after an error: the others may be waiting in a collective, and torchrun will end them
 
 

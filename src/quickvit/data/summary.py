@@ -8,6 +8,7 @@ from quickvit.messages import printable
 
 SHOWN_CLASSES = 12
 FEW_VAL_PHOTOS = 30
+LARGE_IMAGE = 128  # pixels; a ViT needs a few dozen patches, however small the photos are
 
 
 def summarise(data: Datasets, complete: bool = False) -> str:
@@ -27,7 +28,7 @@ def summarise(data: Datasets, complete: bool = False) -> str:
     by_area = sizes[np.argsort(sizes.prod(axis=1, dtype=np.int64))]
     smallest, median, largest = ("{}x{}".format(*by_area[index]) for index in (0, len(sizes) // 2, -1))
     lines.append(f"Native sizes: {median} typical, from {smallest} to {largest}.")
-    if 2 * np.median(sizes.min(axis=1)) <= (image_size := data.train.photos.view.image_size):
+    if (image_size := data.train.photos.view.image_size) >= max(LARGE_IMAGE, 2 * np.median(sizes.min(axis=1))):
         lines.append(f"Most photos are far smaller than image_size {image_size}. A smaller one would train faster.")
     if data.is_imbalanced:
         lines.append(

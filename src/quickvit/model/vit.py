@@ -43,7 +43,7 @@ class VisionTransformer(nn.Module):
         """Draw the starting weights. Small ones make each block begin close to doing nothing."""
         nn.init.normal_(self.pos_embed, std=position_std)
         if positions == "waves":  # neighbours then start alike, and need not learn that they are neighbours
-            waves = wave_positions(self.architecture.grid_size, self.architecture.embed_dim)
+            waves = wave_positions(self.architecture.grid_size, self.architecture.embed_dim, self.cls_token.shape[1])
             self.pos_embed.copy_(waves * position_std / waves.std())
         for module in self.modules():
             if isinstance(module, nn.Linear):

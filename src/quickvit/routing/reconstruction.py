@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -25,8 +26,8 @@ class MaeObjective(Objective):
 
     decoder: "Decoder"
 
-    def __init__(self, model: VisionTransformer, settings: TrainingSettings) -> None:
-        super().__init__(model, settings)
+    def __init__(self, model: VisionTransformer, settings: TrainingSettings, shares: np.ndarray | None = None) -> None:
+        super().__init__(model, settings, shares)
         self.decoder, self.first_weight = Decoder(model.architecture), settings.mae_weight
         # A tensor, since a CUDA graph would freeze a number, and the compiler would start again for each new one.
         self.mae_weight = nn.Buffer(torch.tensor(self.first_weight))

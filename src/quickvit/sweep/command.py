@@ -4,8 +4,9 @@ import argparse
 import json
 import runpy
 import sys
+import time
 from contextlib import redirect_stdout
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -21,14 +22,18 @@ from quickvit.messages import Stopped, UserError, notice
 from quickvit.model.architecture import Architecture, choose_architecture
 from quickvit.pretrained.sources import load_pretrained
 from quickvit.processes import ProcessGroup
+from quickvit.runtime import Runtime
 from quickvit.settings import TYPES, RunSettings, Settings, checked_layer, load_settings, read_config, settings_from
 from quickvit.sweep.table import measure_rows, native_size_warning, write_sweep
 from quickvit.sweep.variants import BASELINE, DEFAULT_VARIANTS, variant_changes
 from quickvit.training.checks import check_folders
 from quickvit.training.outputs import Outputs
 from quickvit.training.start import datasets_for, keeping_the_view
+from quickvit.transfer.planner import plan_fine_tuning
 
 FREE_TO_CHANGE = (*(field.name for field in fields(RunSettings)), "cache_dir", "cache_gb", "workers")
+# The variants that drop patches could not have the first two, and all must share one recipe.
+SHARED_RECIPE = {"patch_dropout": 0.0, "start_scale": 1.0, "auto_tune": False}
 
 
 def run_sweep(args: argparse.Namespace) -> None:
@@ -40,7 +45,8 @@ def run_sweep(args: argparse.Namespace) -> None:
     names += args.variants or ([] if args.resume else DEFAULT_VARIANTS)
     folders = {name: _place(folder, name) for name in (BASELINE, *names)}
     start = load_pretrained(base.model.pretrained)
-    base = settings_from(keeping_the_view(base, start).flat(), flags={}) if not args.resume else base
+    if not args.resume:
+        base, start = _one_recipe(keeping_the_view(base, start), start, processes)
     variants, shapes = _plan(base, start, folders)
     device = choose_device(base.run.device)
 
@@ -96,9 +102,19 @@ def _base_settings(args: argparse.Namespace) -> tuple[Settings, dict[str, Any]]:
         flags["output_dir"] = base.run.output_dir  # all that a preset or a config file is still read for
         base = settings_from(read_config(config)[0] | earlier["settings"], flags)
     values = base.flat() | checked_layer(for_variants, "a flag")
-    # The variants that drop patches could not have these, and all must share one recipe.
-    values |= {"patch_dropout": 0.0, "start_scale": 1.0}
-    return settings_from(values, flags={}), earlier
+    return replace(settings_from(values, flags={}), overrides=base.overrides), earlier
+
+
+def _one_recipe(
+    base: Settings, start: Checkpoint | None, processes: ProcessGroup
+) -> tuple[Settings, Checkpoint | None]:
+    """What auto_tune chooses for the baseline, all the variants get. They must be trained to be worth comparing."""
+    if base.training.minutes:
+        raise UserError("a sweep compares its variants at equal epochs, so it takes no minutes. Give --epochs.")
+    if base.training.auto_tune:
+        runtime = Runtime.start(base.run.device, base.run.precision, processes)
+        base, start = plan_fine_tuning(base, start, runtime, time.monotonic(), must_train=True)
+    return settings_from(base.flat() | SHARED_RECIPE, flags={}), start
 
 
 def _plan(

@@ -2,7 +2,7 @@
 another number of processes, sees the same photos in the same way."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from quickvit.data.dataset import PhotoFolder
 from quickvit.data.loader import Loader, in_batches
 from quickvit.data.normalise import Normalise
 from quickvit.data.preprocess import Preprocessing
+from quickvit.data.statistics import is_imbalanced
 from quickvit.settings import Settings
 from quickvit.training.schedule import Schedule
 
@@ -67,19 +68,34 @@ class Augment(nn.Module):
         return self.normalise(augment(batch.frames, batch.augmentations, batch.image_size, self.jitter))
 
 
-def epoch_order(train: PhotoFolder, rebalance: bool, rng: np.random.Generator) -> np.ndarray:
-    return rng.choice(len(train), len(train), p=train.balanced_chances) if rebalance else rng.permutation(len(train))
+def class_shares(train: PhotoFolder, settings: Settings) -> np.ndarray | None:
+    """Each class's share of an epoch under a balanced loss, which samples halfway to equal shares. Else None."""
+    if settings.data.rebalance or not (settings.training.balanced_loss and is_imbalanced(train.class_counts)):
+        return None
+    return np.sqrt(train.class_counts) / np.sqrt(train.class_counts).sum()
+
+
+def epoch_order(train: PhotoFolder, settings: Settings, rng: np.random.Generator) -> np.ndarray:
+    if settings.data.rebalance:
+        return rng.choice(len(train), len(train), p=train.balanced_chances)
+    order = rng.permutation(len(train))
+    if (shares := class_shares(train, settings)) is None:
+        return order
+    # Evenly spaced points on the running total of the chances, so that no photo repeats more often than it must.
+    ends = (shares / train.class_counts)[train.labels[order]].cumsum()
+    points = (np.arange(len(train)) + rng.random()) / len(train) * ends[-1]
+    return rng.permutation(order[np.searchsorted(ends, points)])
 
 
 def epoch_batches(
     train: PhotoFolder, loader: Loader, settings: Settings, schedule: Schedule, epoch: int, skip: int
-) -> Iterator[tuple[LabelledBatch, int]]:
+) -> Generator[tuple[LabelledBatch, int], None, None]:
     """Each update's batch after the first `skip` photos, with its true size over all processes."""
     runtime, processes = loader.runtime, loader.runtime.processes
     rng = np.random.default_rng([settings.training.seed, epoch])
-    order = epoch_order(train, settings.data.rebalance, rng)
+    order = epoch_order(train, settings, rng)
     augmentations = draw_augmentations(train.photos.facts["size"][order], settings.view, rng)
-    updates = in_batches(np.arange(skip, len(order)), schedule.update_size)  # places in the order
+    updates = in_batches(np.arange(skip, schedule.photos_in(epoch)), schedule.update_size)  # places in the order
     # The processes take turns at the slots. Slots past the end of a short last update are padding.
     slots = [
         np.arange(processes.rank, math.ceil(len(u) / processes.size) * processes.size, processes.size) for u in updates

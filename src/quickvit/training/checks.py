@@ -1,5 +1,6 @@
 """What must hold before a run writes anything."""
 
+import math
 from dataclasses import fields
 from pathlib import Path
 
@@ -13,6 +14,7 @@ FIXED_FOR_A_RUN = (
     *(field.name for field in fields(ModelSettings)),
     *("crop_fraction", "seed", "val_fraction", "linear_fit", "frozen_fraction"),
     *("grayscale", "drop_rows_from", "mae_weight", "router_epochs", "optimizer"),
+    *("minutes", "auto_tune", "layer_decay"),
 )
 
 
@@ -25,8 +27,8 @@ def check_folders(settings: DataSettings, output_dir: Path) -> None:
 
 def check_resumable(saved: TrainingState, settings: Settings, processes: int) -> None:
     now = settings.flat() | {"processes": processes}
-    if now["epochs"] < (done := saved.progress.epoch - 1):
-        raise UserError(f"cannot resume: epochs is {now['epochs']}, but {done} are already done. Raise it.")
+    if math.ceil(now["epochs"]) < (done := saved.progress.epoch - 1):
+        raise UserError(f"cannot resume: epochs is {now['epochs']:g}, but {done} are already done. Raise it.")
     if not Path(settings.data.data_dir).exists():
         raise UserError(f"there is no {now['data_dir']} here. This run used --data-dir {saved.data_dir}.")
     for name, before in (saved.settings | {"processes": saved.processes}).items():
@@ -34,6 +36,7 @@ def check_resumable(saved: TrainingState, settings: Settings, processes: int) ->
             continue
         if name in FIXED_FOR_A_RUN:
             raise UserError(f"cannot resume: {name} has changed from {before} to {now[name]}. Set it back.")
-        notice(f"Resuming with {name} changed from {before} to {now[name]}.")
-    if done == now["epochs"] and saved.progress.history:
+        old, new = (f"{value:g}" if isinstance(value, float) else value for value in (before, now[name]))
+        notice(f"Resuming with {name} changed from {old} to {new}.")
+    if done == math.ceil(now["epochs"]) and saved.progress.history:
         notice("This run has finished its epochs. Raise --epochs to train further.")

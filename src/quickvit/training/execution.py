@@ -51,7 +51,7 @@ class Execution:
         self.stream = torch.cuda.Stream() if self.on_cuda else None
         self.has_fast_paths = compile_setting == "on" or (self.on_cuda and compile_setting != "plain")
         self.batch_size = schedule.update_size // self.processes.size
-        self.updates_left = schedule.updates_left_by_image_size(updates_done)
+        self.updates_left, self.minutes = schedule.updates_left_by_image_size(updates_done), schedule.settings.minutes
         self.image_size: int | None = None
         self.plain: RetryingUpdate | ParallelUpdate | None = None
         self.fast: Update | None = None
@@ -117,7 +117,9 @@ class Execution:
         graph_seconds = self._try(GRAPH, trial) if self.on_cuda else math.inf
         best, seconds = (GRAPH, graph_seconds) if graph_seconds < plain_seconds else (None, plain_seconds)
         is_asked_for = self.compile_setting == "on"
-        is_long = seconds * self.updates_left[trial.batch.image_size] > SECONDS_TO_REPAY_COMPILING
+        updates = self.updates_left[trial.batch.image_size]
+        all_seconds = 60 * self.minutes if self.minutes else seconds * self.updates_left.total()
+        is_long = all_seconds * updates / self.updates_left.total() > SECONDS_TO_REPAY_COMPILING
         if is_asked_for or (self.compile_setting == "auto" and is_long):
             notice("Compiling the update, which can take a minute.")
             path = COMPILED_GRAPH if graph_seconds < math.inf else COMPILED

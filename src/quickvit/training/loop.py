@@ -72,15 +72,17 @@ class Trainer:
     recorder: Recorder
 
     def fit(self) -> None:
-        """Trains, and validates after each epoch. The recorder keeps best.pth and last.pth."""
-        progress = self.recorder.progress
+        """Trains, and validates every val_every epochs. The recorder keeps best.pth and last.pth."""
+        schedule, progress = self.schedule, self.recorder.progress
         meter = Meter(progress, self.recorder.run.runtime.processes)
         with stop_requests() as stop:
-            while progress.epoch <= self.schedule.settings.epochs:
+            while progress.epoch <= schedule.last_epoch:
                 self.train_epoch(meter, stop)
-                lr = self.schedule.lr(self.schedule.updates_done(progress.epoch, progress.seen))
+                lr = schedule.lr(schedule.updates_done(progress.epoch, progress.seen))
                 train_loss, speed = progress.loss_sum / progress.seen, progress.seen / progress.seconds
-                self.recorder.end_epoch(progress.epoch, train_loss, lr, speed, self.validator.logits("val"))
+                is_val_due = progress.epoch % schedule.settings.val_every == 0 or progress.epoch == schedule.last_epoch
+                val_logits = self.validator.logits("val") if is_val_due else None
+                self.recorder.end_epoch(progress.epoch, train_loss, lr, speed, val_logits)
 
     def train_epoch(self, meter: Meter, stop: Event) -> None:
         schedule, recorder, data = self.schedule, self.recorder, self.validator.data
@@ -89,7 +91,8 @@ class Trainer:
         batches = epoch_batches(data.train, loader, settings, schedule, progress.epoch, progress.seen)
         self.objective.train()
         meter.start_epoch()
-        with progress_bar(f"epoch {progress.epoch}/{settings.training.epochs}", len(data.train), progress.seen) as bar:
+        epoch_size = schedule.photos_in(progress.epoch)
+        with progress_bar(f"epoch {progress.epoch}/{schedule.last_epoch}", epoch_size, progress.seen) as bar:
             for count, (batch, photos) in enumerate(batches):
                 # Each update has its own seed, so that a resumed run gets the same dropout.
                 runtime.seed(digest(settings.training.seed, progress.epoch, progress.seen, runtime.processes.rank))
@@ -99,7 +102,7 @@ class Trainer:
                 meter.add(loss, grad_norm, photos)
                 bar.update(photos)
 
-                is_last = progress.seen >= len(data.train)
+                is_last = progress.seen >= epoch_size
                 stopping, saving = runtime.processes.any(stop.is_set(), recorder.is_save_due)
                 if stopping or saving or is_last or count % UPDATES_BETWEEN_READINGS == 0:
                     meter.read()

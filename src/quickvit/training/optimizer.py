@@ -20,7 +20,9 @@ def freeze(model: VisionTransformer, blocks: int) -> None:
             part.requires_grad_(False)
 
 
-def make_optimizer(model: VisionTransformer, kind: str, weight_decay: float, runtime: Runtime) -> torch.optim.Optimizer:
+def make_optimizer(
+    model: VisionTransformer, kind: str, weight_decay: float, runtime: Runtime, layer_decay: float = 1.0
+) -> torch.optim.Optimizer:
     """`kind` is adamw or muon. A router is left out, since it has its own lr: see add_to_optimizer."""
     matrices = _matrices(model)
     # Muon suits matrices between hidden layers, so not the one that reads pixels or the one that writes classes.
@@ -28,14 +30,22 @@ def make_optimizer(model: VisionTransformer, kind: str, weight_decay: float, run
     by_kind = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and not name.startswith("router."):
-            by_kind[parameter in matrices, kind == "muon" and parameter in hidden].append(parameter)
+            lr_scale = layer_decay ** _blocks_above(name, len(model.blocks))
+            by_kind[parameter in matrices, kind == "muon" and parameter in hidden, lr_scale].append(parameter)
     groups = [
-        {"params": params, "lr_scale": 1.0, "weight_decay": weight_decay * is_matrix, "muon": muon}
-        for (is_matrix, muon), params in by_kind.items()
+        {"params": params, "lr_scale": lr_scale, "weight_decay": weight_decay * is_matrix, "muon": muon}
+        for (is_matrix, muon, lr_scale), params in by_kind.items()
     ]
     if kind == "muon":
         return MuonBesideAdamW(groups, runtime.autocast, fused=True)
     return torch.optim.AdamW(groups, fused=True)
+
+
+def _blocks_above(parameter_name: str, depth: int) -> int:
+    part, _, rest = parameter_name.partition(".")
+    if part == "blocks":
+        return depth - 1 - int(rest.partition(".")[0])
+    return 0 if part in ("norm", "head") else depth
 
 
 def add_to_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, lr_scale: float, weight_decay: float) -> None:

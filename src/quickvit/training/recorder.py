@@ -35,7 +35,7 @@ class Recorder:
         self.objective, self.optimizer, self.scaler = objective, optimizer, scaler
         self.data = validator.data
         self.best_val_logits: Tensor | None = None
-        self.next_save = 0.0
+        self.next_save = self.saving_seconds = 0.0
 
     def begin(self) -> None:
         """Saves the starting point, so that even a run that is killed at once can be resumed."""
@@ -71,32 +71,33 @@ class Recorder:
             progress.best = self._score(validator.logits("val"))[0]
             load_weights(validator.model, self.run.resumed.model)
 
-    def end_epoch(self, epoch: int, train_loss: float, lr: float, speed: float, val_logits: Tensor) -> None:
-        val, val_loss = self.keep_if_best(epoch, val_logits)
-        progress = self.progress
-        progress.history.append(
-            EpochRecord(
-                epoch=epoch,
-                train_loss=train_loss,
-                val_loss=val_loss,
-                val_accuracy=val.accuracy,
-                val_balanced_accuracy=val.balanced_accuracy,
-                val_images=len(val.labels),
-                lr=lr,
-                images_per_second=speed,
+    def end_epoch(self, epoch: int, train_loss: float, lr: float, speed: float, val_logits: Tensor | None) -> None:
+        """An epoch that was not validated is not saved, and gets no line in metrics.jsonl."""
+        progress, line = self.progress, f"epoch {epoch}/{self.schedule.last_epoch}  train loss {train_loss:.3f}"
+        if val_logits is not None:
+            val, val_loss = self.keep_if_best(epoch, val_logits)
+            progress.history.append(
+                EpochRecord(
+                    epoch=epoch,
+                    train_loss=train_loss,
+                    val_loss=val_loss,
+                    val_accuracy=val.accuracy,
+                    val_balanced_accuracy=val.balanced_accuracy,
+                    val_images=len(val.labels),
+                    lr=lr,
+                    images_per_second=speed,
+                )
             )
-        )
+            balanced = f" (balanced {val.balanced_accuracy:.1%})" if self.data.is_imbalanced else ""
+            accuracy = f"val accuracy {val.accuracy:.1%}{balanced}"
+            line = f"{line}  val loss {val_loss:.3f}  {accuracy}" if epoch else accuracy
         progress.epoch, progress.seen, progress.loss_sum, progress.seconds = epoch + 1, 0, 0.0, 0.0
-        self.save_last()
-        is_best = progress.best_epoch == epoch
-        balanced = f" (balanced {val.balanced_accuracy:.1%})" if self.data.is_imbalanced else ""
-        if not epoch:
-            notice(f"Fitted a new head on the frozen backbone: val accuracy {val.accuracy:.1%}{balanced}.")
-            return
-        notice(
-            f"epoch {epoch}/{self.schedule.settings.epochs}  train loss {train_loss:.3f}  val loss {val_loss:.3f}  "
-            f"val accuracy {val.accuracy:.1%}{balanced}  {speed:,.0f} photos/s{'  best' if is_best else ''}"
-        )
+        if val_logits is not None:
+            self.save_last()
+        if epoch:
+            notice(f"{line}  {speed:,.0f} photos/s{'  best' if progress.best_epoch == epoch else ''}")
+        else:
+            notice(f"Fitted a new head on the frozen backbone: {line}.")
 
     def keep_if_best(self, epoch: int, val_logits: Tensor) -> tuple[Scores, float]:
         """Returns the val scores and the val loss."""
@@ -119,7 +120,7 @@ class Recorder:
         return time.monotonic() >= self.next_save
 
     def save_last(self) -> None:
-        settings, decoder = self.run.settings, self.objective.decoder
+        settings, decoder, started = self.run.settings, self.objective.decoder, time.monotonic()
         state = TrainingState(
             progress=self.progress,
             optimizer=self.optimizer.state_dict()["state"],
@@ -133,6 +134,7 @@ class Recorder:
         )
         self.run.outputs.save("last.pth", replace(self._checkpoint(), training=state.as_dict()))
         self.run.outputs.write_history(self.progress.history)
+        self.saving_seconds = time.monotonic() - started
         self.next_save = time.monotonic() + 60 * settings.run.save_minutes
 
     def score_best(self) -> tuple[Checkpoint, dict[str, Scores]]:

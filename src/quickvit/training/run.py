@@ -15,5 +15,6 @@ class Run:
     runtime: Runtime
     outputs: Outputs
     check_only: bool
+    started_at: float  # as time.monotonic() gives it
     resumed: Checkpoint | None = None  # last.pth, with --resume
     state: TrainingState | None = None  # and the training state in it

@@ -37,7 +37,7 @@ def growing_sizes(grid_size: int, patch_size: int, start_scale: float) -> tuple[
 @dataclass(frozen=True)
 class Schedule:
     settings: TrainingSettings
-    photos: int  # in an epoch
+    photos: int  # in a whole epoch
     processes: int
     peak_lr: float
     image_sizes: tuple[int, ...]  # one for each stage of growth
@@ -52,7 +52,16 @@ class Schedule:
 
     @property
     def total_updates(self) -> int:
-        return self.settings.epochs * self.updates_per_epoch
+        epochs = self.settings.epochs
+        return max(1, round(epochs * self.updates_per_epoch)) if epochs else 0
+
+    @property
+    def last_epoch(self) -> int:
+        return math.ceil(self.total_updates / self.updates_per_epoch)
+
+    def photos_in(self, epoch: int) -> int:
+        """Where epochs is not a whole number, the last epoch is cut short."""
+        return min(self.photos, (self.total_updates - (epoch - 1) * self.updates_per_epoch) * self.update_size)
 
     def updates_done(self, epoch: int, photos_seen: int) -> int:
         this_epoch = min(photos_seen // self.update_size, self.updates_per_epoch - 1)

@@ -63,7 +63,11 @@ def load_data(run: Run, image_size: int, start: Checkpoint | None) -> Datasets:
     settings = run.settings
     data = datasets_for(settings, image_size, start)
     notice(summarise(data))
-    if data.is_imbalanced and settings.training.epochs and not settings.data.rebalance:
+    if (
+        data.is_imbalanced
+        and settings.training.epochs
+        and not (settings.data.rebalance or settings.training.balanced_loss)
+    ):
         notice("--rebalance samples every class equally often.")
     if not data.seen.is_complete:
         notice(PARTIAL_RECORD)
@@ -171,7 +175,7 @@ def make_schedule(run: Run, architecture: Architecture, photos: int, suitable_lr
 def make_updater(run: Run, objective: Objective, preprocessing: Preprocessing, peak_lr: float) -> Updater:
     """With --resume, the optimiser, the scaler and any decoder go on from their saved state."""
     training, runtime, model = run.settings.training, run.runtime, objective.model
-    optimizer = make_optimizer(model, training.optimizer, training.weight_decay, runtime)
+    optimizer = make_optimizer(model, training.optimizer, training.weight_decay, runtime, training.layer_decay)
     for part in filter(None, (getattr(model, "router", None), objective.decoder)):
         add_to_optimizer(optimizer, part, training.router_lr / peak_lr, training.weight_decay)
     scaler = runtime.make_scaler()

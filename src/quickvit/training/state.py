@@ -32,6 +32,7 @@ class Progress:
     seconds: float = 0.0  # spent on them
     best: list[float] = field(default_factory=list)  # best.pth's val score, and minus its val loss to break ties
     best_epoch: int = 0
+    is_paced: bool = False  # its epochs have been fitted to its minutes
     router_overlap: float | None = None  # with its teacher, once it has been distilled
     history: list[EpochRecord] = field(default_factory=list)
 

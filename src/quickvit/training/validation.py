@@ -1,6 +1,8 @@
 """Runs a model over a whole split, with each photo counted once however many processes share the work."""
 
+import time
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -16,7 +18,7 @@ from quickvit.memory import BatchLimit
 from quickvit.messages import progress_bar
 from quickvit.model.kernels import any_shape_attention
 from quickvit.model.vit import VisionTransformer
-from quickvit.runtime import photos_to_score
+from quickvit.runtime import Runtime, photos_to_score
 from quickvit.training.run import Run
 
 
@@ -49,6 +51,22 @@ def run_over(function: Callable[[Tensor], Tensor], normalise: Normalise, loader:
     return torch.cat([part for parts in processes.gather(limit.run(run_my_share)) for part in parts])
 
 
+@torch.no_grad()
+def scoring_seconds(model: VisionTransformer, runtime: Runtime, limit: BatchLimit) -> float:
+    """For one photo, with all the processes sharing the work."""
+
+    def timed(size: int) -> float:
+        images = torch.zeros(size, 3, *[model.architecture.image_size] * 2, device=runtime.device)
+        started = time.perf_counter()
+        with runtime.autocast(), any_shape_attention():
+            model.features(images).sum().item()  # waits for the device
+        return (time.perf_counter() - started) / size
+
+    model.eval()
+    seconds = limit.run(lambda size: min(timed(size), timed(size)))  # the first pass may have to warm up
+    return max(runtime.processes.gather(seconds)) / runtime.processes.size
+
+
 class Validator:
     """Scores the model that is being trained. It holds each split's loader, so the photos go to the GPU only once."""
 
@@ -65,6 +83,10 @@ class Validator:
         self.model.eval()
         loader = self.loaders.get(split) or Loader(self.data.splits[split].photos, self.runtime, gpu_share=0)
         return run_over(function, self.normalise, loader, self.limit)
+
+    @cached_property
+    def seconds_a_photo(self) -> float:
+        return scoring_seconds(self.model, self.runtime, self.limit)
 
     def logits(self, split: str) -> Tensor:
         return self.run(self.model, split)

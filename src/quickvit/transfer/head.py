@@ -1,6 +1,9 @@
-"""Fits the head alone to a frozen backbone's features: logistic regression, with its penalty chosen on val."""
+"""Fits the head alone to a frozen backbone's features, in several ways, and keeps the one with the least val loss."""
 
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +13,19 @@ from quickvit.analysis.calibration import fit_temperature
 from quickvit.messages import is_out_of_memory, notice
 from quickvit.training.recorder import Recorder
 from quickvit.training.validation import Validator
+from quickvit.transfer.discriminant import Discriminant
 
 PENALTIES = (300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3)  # on the squared weights, against the summed loss
 PATIENCE = 2  # weaker penalties to try after the best so far
+SHRINKAGES = (0.1, 0.3, 1.0, 3.0)
+MIN_PHOTOS_A_CLASS = 8  # on average; with fewer, logistic regression is slow, and loses to the discriminant
+SOFTENING = 0.25  # of a fitted head's logits, before training with label smoothing
+
+
+class Head(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+    val_loss: float
 
 
 def linear_probe(validator: Validator, recorder: Recorder) -> None:
@@ -22,60 +35,100 @@ def linear_probe(validator: Validator, recorder: Recorder) -> None:
     speed = len(features) / (time.perf_counter() - started)
     val_features = validator.run(model.features, "val")
     labels, val_labels = torch.from_numpy(data.train.labels), torch.from_numpy(data.val.labels)
-    fit_head(model.head, (features, labels), (val_features, val_labels), data.is_imbalanced)
+    training = recorder.run.settings.training
+    is_only_a_start = bool(training.auto_tune and training.epochs and training.label_smoothing)
+    fit_head(model.head, (features, labels), (val_features, val_labels), data.is_imbalanced, quick=is_only_a_start)
     weight, bias = model.head.weight.detach().cpu(), model.head.bias.detach().cpu()
     train_loss = F.cross_entropy(F.linear(features, weight, bias), labels).item()
-    recorder.end_epoch(0, train_loss, 0.0, speed, F.linear(val_features, weight, bias))
+    val_logits = F.linear(val_features, weight, bias)
+    recorder.keep_if_best(0, val_logits)
+    if training.epochs and training.label_smoothing:  # a head that is already sure leaves the backbone little to learn
+        for parameter in model.head.parameters():
+            parameter.detach().mul_(SOFTENING)
+    recorder.end_epoch(0, train_loss, 0.0, speed, val_logits)
 
 
-def fit_head(head: nn.Linear, train: tuple[Tensor, Tensor], val: tuple[Tensor, Tensor], balance_classes: bool) -> None:
-    """`train` and `val` are each [N, D] features and [N] labels. Training labels may be [N, classes] probabilities."""
-    try:
-        return _fit_on(head.weight.device, head, train, val, balance_classes)
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-    notice("The features do not fit on the GPU, so the head is fitted on the CPU.")
-    return _fit_on(torch.device("cpu"), head, train, val, balance_classes)
-
-
-@torch.no_grad()
-def _fit_on(
-    device: torch.device,
+def fit_head(
     head: nn.Linear,
     train: tuple[Tensor, Tensor],
     val: tuple[Tensor, Tensor],
     balance_classes: bool,
+    quick: bool = False,
 ) -> None:
-    features, labels, val_features, val_labels = (part.to(device) for part in (*train, *val))
-    centre, spread = features.mean(dim=0), features.std(dim=0).mean().clamp(min=1e-6)
-    features, val_features = (features - centre) / spread, (val_features - centre) / spread
-    class_weights = 1 / labels.bincount(minlength=head.out_features) if balance_classes else None
-    weight, bias = (torch.zeros(part.shape, device=device, requires_grad=True) for part in (head.weight, head.bias))
+    """`train` and `val` are each [N, D] features and [N] labels. Training labels may be [N, classes] probabilities."""
 
-    best_loss, best_index = torch.inf, 0
-    for index, penalty in enumerate(PENALTIES):  # each fit starts from the one before
-        _regress(weight, bias, features, labels, class_weights, penalty)
-        # Judged at its best temperature, since a strong penalty makes a good head look unsure.
-        logits = F.linear(val_features, weight, bias)
-        temperature = fit_temperature(logits, val_labels)
-        val_loss = F.cross_entropy(logits / temperature, val_labels, class_weights).item()
-        if val_loss < best_loss:
-            best_loss, best_index = val_loss, index
-            head.weight.copy_(scaled := weight / spread / temperature)
-            head.bias.copy_(bias / temperature - scaled @ centre)
-        elif index - best_index >= PATIENCE:
-            break
+    @torch.no_grad()
+    def fit_on(device: torch.device) -> None:
+        features, labels, val_features, val_labels = (part.to(device) for part in (*train, *val))
+        centre, spread = features.mean(dim=0), features.std(dim=0).mean().clamp(min=1e-6)
+        class_weights = 1 / labels.bincount(minlength=head.out_features) if balance_classes else None
+        scaled, val_scaled = (features - centre) / spread, (val_features - centre) / spread
+        best = Fitting(scaled, labels, val_scaled, val_labels, head.out_features, class_weights).best(quick)
+        head.weight.copy_(weight := best.weight / spread)
+        head.bias.copy_(best.bias - weight @ centre)
+
+    try:
+        return fit_on(head.weight.device)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+    notice("The features do not fit on the GPU, so the head is fitted on the CPU.")
+    return fit_on(torch.device("cpu"))
 
 
-def _regress(
-    weight: Tensor, bias: Tensor, features: Tensor, labels: Tensor, class_weights: Tensor | None, penalty: float
-) -> None:
-    def loss() -> Tensor:
-        weight.grad = bias.grad = None
-        value = F.cross_entropy(F.linear(features, weight, bias), labels, class_weights)
-        value = value + penalty / (2 * len(labels)) * weight.square().sum()
-        value.backward()
-        return value.detach()
+@dataclass(frozen=True)
+class Fitting:
+    features: Tensor
+    labels: Tensor
+    val_features: Tensor
+    val_labels: Tensor
+    classes: int
+    class_weights: Tensor | None
 
-    torch.optim.LBFGS([weight, bias], max_iter=60, history_size=10, line_search_fn="strong_wolfe").step(loss)
+    def best(self, quick: bool) -> Head:
+        if self.labels.is_floating_point():
+            return _least_loss(*self.regressions())
+        if quick or len(self.labels) < MIN_PHOTOS_A_CLASS * self.classes:
+            return _least_loss(*self.discriminants())
+        first, second = _least_loss(*self.regressions()), _least_loss(*self.discriminants())
+        return _least_loss(
+            first, second, self.scored((first.weight + second.weight) / 2, (first.bias + second.bias) / 2)
+        )
+
+    def scored(self, weight: Tensor, bias: Tensor) -> Head:
+        """At its best temperature, since a strong penalty makes a good head look unsure."""
+        logits = F.linear(self.val_features, weight, bias)
+        temperature = fit_temperature(logits, self.val_labels)
+        val_loss = F.cross_entropy(logits / temperature, self.val_labels, self.class_weights).item()
+        return Head(weight / temperature, bias / temperature, val_loss)
+
+    def discriminants(self) -> Iterator[Head]:
+        discriminant = Discriminant(self.features.cpu(), self.labels.cpu(), self.classes)
+        for shrinkage in SHRINKAGES:
+            yield self.scored(*(part.to(self.features.device) for part in discriminant.head(shrinkage)))
+
+    def regressions(self) -> list[Head]:
+        """Logistic ones. Each starts from the one before."""
+        weight = self.features.new_zeros(self.classes, self.features.shape[1], requires_grad=True)
+        bias = self.features.new_zeros(self.classes, requires_grad=True)
+        heads: list[Head] = []
+        for penalty in PENALTIES:
+            self._regress(weight, bias, penalty)
+            heads.append(self.scored(weight, bias))
+            if len(heads) > PATIENCE and heads[-1 - PATIENCE] is _least_loss(*heads):
+                break
+        return heads
+
+    def _regress(self, weight: Tensor, bias: Tensor, penalty: float) -> None:
+        def loss() -> Tensor:
+            weight.grad = bias.grad = None
+            value = F.cross_entropy(F.linear(self.features, weight, bias), self.labels, self.class_weights)
+            value = value + penalty / (2 * len(self.labels)) * weight.square().sum()
+            value.backward()
+            return value.detach()
+
+        torch.optim.LBFGS([weight, bias], max_iter=60, history_size=10, line_search_fn="strong_wolfe").step(loss)
+
+
+def _least_loss(*heads: Head) -> Head:
+    return min(heads, key=lambda head: head.val_loss)
