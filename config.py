@@ -59,9 +59,7 @@ dropout = 0.0  # on the embeddings, the attention weights and the MLP
 drop_path = 0.0  # chance that a photo skips a branch of the last block; earlier blocks skip less
 
 # ---- Fine-tuning (docs/pretrained.md)
-auto_tune = (
-    False  # choose the image size, epochs, blocks and lr for these photos, unless a flag or the preset sets them
-)
+auto_tune = False  # choose the image size, epochs, blocks and lr for these photos, except those that you name
 linear_fit = False  # first fit the head alone on the frozen backbone, as epoch 0
 frozen_fraction = 0.0  # share of the blocks, counted from the input, that is not trained
 layer_decay = 1.0  # each block's lr is this share of the next one's, so that the early blocks change least

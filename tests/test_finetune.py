@@ -126,7 +126,7 @@ def test_new_photos_train_the_blocks_and_known_ones_only_the_head(clone, large_p
 
 @pytest.mark.parametrize("accuracies", [KNOWN, NEW])
 @pytest.mark.parametrize(
-    "named", [{"epochs": 3}, {"epochs": 0}, {"lr": 1e-3}, {"image_size": 48}, {"frozen_fraction": 0.0, "batch_size": 4}]
+    "named", [{"epochs": 3}, {"epochs": 0}, {"lr": 1e-3}, {"lr": None}, {"image_size": 48}, {"frozen_fraction": 0.0}]
 )
 def test_a_named_setting_is_obeyed(clone, large_photos, finding, accuracies, named):
     finding(accuracies)
@@ -158,6 +158,32 @@ def test_a_relative_of_the_presets_backbone_is_taken_where_it_pays(
     Path("mine.py").write_text("presets = {'mine': dict(pretrained='model', auto_tune=True, linear_fit=True)}")
     said = clone.train("--check", config="mine.py", preset="mine", **OWN_SHAPE, **flags).err
     assert f"Plan: {expected} at" in said
+
+
+def test_a_large_named_size_takes_more_time_not_fewer_epochs(clone, large_photos, finding):
+    finding(NEW)
+    plans = [clone.train("--check", **FINETUNE, **size).err for size in ({}, {"grid_size": 24})]
+    assert len({re.search(r"for about ([\d.]+) epochs", plan)[1] for plan in plans}) == 1
+
+
+def test_epochs_that_are_added_to_a_head_only_plan_are_gentle(clone, large_photos, finding):
+    finding(KNOWN)
+    clone.train(**FINETUNE)
+    clone.train("--resume", epochs=1)
+    assert torch.equal(weights_in("weights/last.pth")["cls_token"], load_pretrained("model").model["cls_token"])
+    assert settings_in()["lr"] < 1e-3
+
+
+@pytest.mark.parametrize(("mistakes", "best_epoch"), [(1, 1), (4, 0)])
+def test_retrained_weights_lose_to_the_head_only_beyond_chance(
+    clone, large_photos, finding, monkeypatch, mistakes, best_epoch
+):
+    finding(NEW)
+    answers = torch.eye(2)[[1] * mistakes + [0] * (4 - mistakes) + [1] * 4]
+    monkeypatch.setattr("quickvit.training.validation.Validator.logits", lambda *_: answers)
+    clone.train(**FINETUNE, epochs=1)
+    assert history_in("weights")[0]["val_accuracy"] == 1
+    assert json.loads(Path("weights/results.json").read_text())["best_epoch"] == best_epoch
 
 
 def test_the_plan_is_the_same_every_time_and_is_resumed(clone, large_photos, finding, monkeypatch):

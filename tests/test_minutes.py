@@ -97,7 +97,21 @@ def test_a_part_of_an_epoch_is_a_shorter_last_one(clone, data, monkeypatch):
     monkeypatch.setattr(Updater, "update", lambda *args: sizes.extend([len(args[1])] * bool(args[2])) or update(*args))
     assert "epoch 2/2" in clone.train(epochs=1.5).err
     assert sizes == [8, 8, 8, 6, 8, 8]
-    assert history_in("weights")[-1]["lr"] == pytest.approx(0)
+    assert history_in("weights")[-1]["lr"] < 0.15 * 3e-3
+
+
+def test_a_run_that_is_cut_short_between_validations_is_still_scored(clone, data, monkeypatch):
+    update, done = Updater.update, []
+
+    def interrupted(*args):
+        done.append(True)
+        if len(done) == 10:
+            os.kill(os.getpid(), signal.SIGINT)
+        return update(*args)
+
+    monkeypatch.setattr(Updater, "update", interrupted)
+    assert clone.run("train", epochs=8, val_every=5).status == 130
+    assert "best.pth is from epoch 2" in clone.train("--resume", epochs=2).err
 
 
 def test_too_few_minutes_and_minutes_beside_epochs_are_named(clone, data):

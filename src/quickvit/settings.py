@@ -104,6 +104,11 @@ class TrainingSettings:
     balanced_loss: Switch = False
     val_every: Count = 1
 
+    @property
+    def retrains(self) -> bool:
+        """Whether auto_tune trains in earnest, so that the fitted head is only a place to start from."""
+        return bool(self.auto_tune and self.epochs and self.label_smoothing)
+
     def frozen_blocks(self, depth: int) -> int:
         return min(round(self.frozen_fraction * depth), depth - 1)
 
@@ -263,8 +268,6 @@ def _check_together(values: dict[str, Any], chosen: dict[str, Any]) -> None:
         raise UserError("linear_fit, frozen_fraction and an lr of None all need trained weights. Set pretrained.")
     if not pretrained and values.get("auto_tune"):
         raise UserError("auto_tune chooses how to fine-tune, which needs trained weights. Set pretrained.")
-    if chosen.get("minutes") and chosen.get("epochs"):
-        raise UserError("minutes decides the number of epochs. Leave one of the two out.")
     if not pretrained and not values["epochs"]:
         raise UserError("epochs is 0, so nothing would be trained. Use 1 or more, or --preset probe.")
     if values["warmup_fraction"] + values["hold_fraction"] >= 1:

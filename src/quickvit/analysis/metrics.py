@@ -90,6 +90,13 @@ class Scores:
     def balanced_accuracy(self) -> float:
         return float(np.nanmean(self.recall))
 
+    def headline(self, is_balanced: bool) -> tuple[float, float]:
+        """Balanced or plain accuracy, and its standard error, with one imagined hit and one miss."""
+        score, support = self.balanced_accuracy if is_balanced else self.accuracy, self.support[self.support > 0]
+        count = len(support) ** 2 / (1 / support).sum() if is_balanced else len(self.labels)  # as if evenly spread
+        share = (score * count + 1) / (count + 2)
+        return score, math.sqrt(share * (1 - share) / count)
+
     @property
     def top5_accuracy(self) -> float:
         true = np.take_along_axis(self.probabilities, self.labels[:, None], axis=1)

@@ -39,6 +39,8 @@ def start_run(defaults_file: Path, argv: list[str] | None, started_at: float) ->
     args = parse_arguments(defaults_file, argv)
     flags = {name: value for name, value in vars(args).items() if name in TYPES}
     settings = load_settings(defaults_file, args.preset, args.config, flags)
+    if not args.resume and all(map(settings.overrides.chosen.get, ("minutes", "epochs"))):
+        raise UserError("minutes decides the number of epochs. Leave one of the two out.")
     with ExitStack() as cleanup:
         processes = ProcessGroup.join()
         outputs = Outputs(Path(settings.run.output_dir), processes)

@@ -39,4 +39,4 @@ def check_resumable(saved: TrainingState, settings: Settings, processes: int) ->
         old, new = (f"{value:g}" if isinstance(value, float) else value for value in (before, now[name]))
         notice(f"Resuming with {name} changed from {old} to {new}.")
     if done == math.ceil(now["epochs"]) and saved.progress.history:
-        notice("This run has finished its epochs. Raise --epochs to train further.")
+        notice(f"This run has finished its epochs. Raise --epochs above {done} to train further.")

@@ -51,7 +51,10 @@ class Execution:
         self.stream = torch.cuda.Stream() if self.on_cuda else None
         self.has_fast_paths = compile_setting == "on" or (self.on_cuda and compile_setting != "plain")
         self.batch_size = schedule.update_size // self.processes.size
-        self.updates_left, self.minutes = schedule.updates_left_by_image_size(updates_done), schedule.settings.minutes
+        self.updates_left = schedule.updates_left_by_image_size(updates_done)
+        self.minutes = (
+            None if updates_done else schedule.settings.minutes
+        )  # at the start, the epochs may not fit them yet
         self.image_size: int | None = None
         self.plain: RetryingUpdate | ParallelUpdate | None = None
         self.fast: Update | None = None

@@ -47,7 +47,7 @@ class Forecast:
         loss, grad_norm = self.update(batch, lr)
         if self.count <= TIMED_UPDATE:
             loss.item()  # waits for the device
-        if self.count == TIMED_UPDATE:
+        if self.count == min(TIMED_UPDATE, self.recorder.schedule.total_updates):
             self._announce(time.perf_counter() - started, batch.image_size)
         return loss, grad_norm
 

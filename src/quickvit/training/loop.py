@@ -83,6 +83,9 @@ class Trainer:
                 is_val_due = progress.epoch % schedule.settings.val_every == 0 or progress.epoch == schedule.last_epoch
                 val_logits = self.validator.logits("val") if is_val_due else None
                 self.recorder.end_epoch(progress.epoch, train_loss, lr, speed, val_logits)
+        # --resume with fewer epochs can end a run between two validations.
+        if progress.epoch - 1 > max((row["epoch"] for row in progress.history), default=0):
+            self.recorder.keep_if_best(progress.epoch - 1, self.validator.logits("val"))
 
     def train_epoch(self, meter: Meter, stop: Event) -> None:
         schedule, recorder, data = self.schedule, self.recorder, self.validator.data

@@ -21,6 +21,7 @@ from quickvit.training.optimizer import reset_scaler
 from quickvit.training.recorder import Recorder
 from quickvit.training.schedule import Schedule
 
+TOO_FEW_MINUTES = "{:g} minutes are too few for these photos and this model, so the run will take longer."
 LATE_SHARE = 0.1
 REHEARSED_SHARE, MAX_REHEARSAL_SECONDS = 0.025, 10.0  # of the minutes
 REHEARSED_BATCHES = 4
@@ -45,7 +46,7 @@ def pace(update: Update, recorder: Recorder) -> Schedule:
 
     schedule = processes.from_main(lambda: _longest_within(left, recorder.schedule, seconds_for))
     if seconds_for(schedule) > left + LATE_SHARE * 60 * minutes:
-        notice(f"{minutes:g} minutes are too few for these photos and this model, so the run will take longer.")
+        notice(TOO_FEW_MINUTES.format(minutes))
     settings = run.settings.settled({"epochs": schedule.settings.epochs})
     recorder.run, recorder.schedule, progress.is_paced = replace(run, settings=settings), schedule, True
     recorder.save_last()

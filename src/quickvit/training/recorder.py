@@ -19,6 +19,8 @@ from quickvit.training.schedule import Schedule
 from quickvit.training.state import EpochRecord, Progress, TrainingState
 from quickvit.training.validation import Validator
 
+CHANCE_ERRORS = 2  # standard errors
+
 
 class Recorder:
     def __init__(
@@ -102,18 +104,27 @@ class Recorder:
     def keep_if_best(self, epoch: int, val_logits: Tensor) -> tuple[Scores, float]:
         """Returns the val scores and the val loss."""
         score, val = self._score(val_logits)
-        if self.run.runtime.processes.from_main(lambda: score > self.progress.best):
+        if self.run.runtime.processes.from_main(lambda: score > self.progress.best or self._is_as_good(epoch, val)):
             self.progress.best, self.progress.best_epoch, self.best_val_logits = score, epoch, val_logits
             temperature = fit_temperature(val_logits, torch.from_numpy(val.labels))
             self.run.outputs.save("best.pth", replace(self._checkpoint(), temperature=temperature))
         return val, -score[1]
+
+    def _is_as_good(self, epoch: int, val: Scores) -> bool:
+        """In a short retraining, later weights are nearly always better. A small val must not overrule that by luck."""
+        if not (self.schedule.settings.retrains and epoch > self.progress.best_epoch):
+            return False
+        name = "val_balanced_accuracy" if self.data.is_imbalanced else "val_accuracy"
+        highest = max([self.progress.best[0], *(row[name] for row in self.progress.history)])  # type: ignore[literal-required]
+        score, error = val.headline(self.data.is_imbalanced)
+        return score >= highest - CHANCE_ERRORS * error
 
     def _score(self, val_logits: Tensor) -> tuple[list[float], Scores]:
         """What the epochs compete on: the accuracy, and minus the loss to break ties."""
         self.stop_unless(is_finite=bool(val_logits.isfinite().all()))
         val = self.validator.scores("val", val_logits)
         loss = F.cross_entropy(val_logits, torch.from_numpy(val.labels)).item()
-        return [val.balanced_accuracy if self.data.is_imbalanced else val.accuracy, -loss], val
+        return [val.headline(self.data.is_imbalanced)[0], -loss], val
 
     @property
     def is_save_due(self) -> bool:

@@ -65,7 +65,7 @@ class Schedule:
 
     def updates_done(self, epoch: int, photos_seen: int) -> int:
         this_epoch = min(photos_seen // self.update_size, self.updates_per_epoch - 1)
-        return (epoch - 1) * self.updates_per_epoch + this_epoch
+        return min((epoch - 1) * self.updates_per_epoch + this_epoch, max(0, self.total_updates - 1))
 
     def lr(self, update: int) -> float:
         fractions = self.settings.warmup_fraction, self.settings.hold_fraction

@@ -29,15 +29,14 @@ class Head(NamedTuple):
 
 
 def linear_probe(validator: Validator, recorder: Recorder) -> None:
-    """Epoch 0. It competes for best.pth like any other, so fine-tuning can never end worse on val."""
+    """Epoch 0. It competes for best.pth, so training that goes wrong costs nothing but time."""
     model, data, started = validator.model, validator.data, time.perf_counter()
     features = validator.run(model.features, "train")
     speed = len(features) / (time.perf_counter() - started)
     val_features = validator.run(model.features, "val")
     labels, val_labels = torch.from_numpy(data.train.labels), torch.from_numpy(data.val.labels)
     training = recorder.run.settings.training
-    is_only_a_start = bool(training.auto_tune and training.epochs and training.label_smoothing)
-    fit_head(model.head, (features, labels), (val_features, val_labels), data.is_imbalanced, quick=is_only_a_start)
+    fit_head(model.head, (features, labels), (val_features, val_labels), data.is_imbalanced, quick=training.retrains)
     weight, bias = model.head.weight.detach().cpu(), model.head.bias.detach().cpu()
     train_loss = F.cross_entropy(F.linear(features, weight, bias), labels).item()
     val_logits = F.linear(val_features, weight, bias)

@@ -1,7 +1,7 @@
 """Chooses, for these photos and this much time, the settings that the user has left open."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,9 @@ from quickvit.messages import UserError, notice
 from quickvit.model.architecture import choose_architecture
 from quickvit.pretrained.sources import load_pretrained
 from quickvit.runtime import Runtime, photos_to_score
-from quickvit.settings import Settings
+from quickvit.settings import Settings, TrainingSettings
 from quickvit.training.optimizer import suitable_lr
-from quickvit.training.pacing import seconds_left
+from quickvit.training.pacing import TOO_FEW_MINUTES, seconds_left
 from quickvit.training.start import datasets_for
 from quickvit.training.validation import scoring_seconds
 from quickvit.transfer import layer_probe, recipe
@@ -37,10 +37,11 @@ RELATIVES = {
 MIN_LEAD = 0.03  # in the quick test's accuracy, for a relative of the same size to be taken
 LARGER_COSTS = 3.8  # times the multiply-adds
 SIZES = ("image_size", "grid_size", "drop_rows_from")
-NEED_TRAINING = (  # naming one of these asks for epochs
-    *("lr", "frozen_fraction", "optimizer", "batch_size", "accumulation_steps", "weight_decay"),
-    *("label_smoothing", "patch_dropout", "dropout", "drop_path", "mae_weight", "router", "rebalance", "epochs"),
-)
+NEED_TRAINING = {  # a flag for one of these asks for epochs
+    *(field.name for field in fields(TrainingSettings)),
+    *("router", "rebalance"),
+} - {"seed", "minutes", "auto_tune", "linear_fit", "balanced_loss", "val_every"}
+REHEARSED_PHOTOS, MIN_TRAINED_PHOTOS = 48, 160  # with minutes: three updates, and ten
 
 
 def plan_fine_tuning(
@@ -54,7 +55,8 @@ def plan_fine_tuning(
     plain_view = replace(settings, view=replace(settings.view, drop_rows_from=None))
     data = datasets_for(plain_view, layer_probe.GRID_SIZE * start.architecture.patch_size, start)
     loading_seconds = time.monotonic() - loading_at
-    must_train = must_train or not training.linear_fit or any(_named(settings, name) for name in NEED_TRAINING)
+    asks_for_epochs = NEED_TRAINING & settings.overrides.chosen.keys() or _named(settings, "epochs")
+    must_train = must_train or not training.linear_fit or bool(asks_for_epochs)
     planner = Planner(settings, start, data, runtime, started_at - loading_seconds, must_train)  # it will load again
     chosen, reason = planner.choose()
     return planner.apply(chosen, reason), planner.start
@@ -84,19 +86,29 @@ class Planner:
 
         job, budget = self.job, self.budget()
         small = recipe.retraining(job, budget)
+        if job.grid_size and not self.settings.training.minutes:  # more pixels take more time, not fewer epochs
+            small = replace(
+                small, epochs=max(small.epochs, recipe.retraining(replace(job, grid_size=None), budget).epochs)
+            )
         loses_no_pixels = job.native_side <= recipe.TRAINED_GRID * job.backbone.patch_size
-        if (not is_known or loses_no_pixels) and (small.epochs >= recipe.MIN_EPOCHS or self.must_train):
+        if (not is_known or loses_no_pixels) and self.is_worth_running(small):
             if self.affords_larger(budget, LARGER_TO_TRAIN) and self.switch_to("larger"):
                 small = recipe.retraining(self.job, self.budget(budget))
             return small, reason
+        if not is_known:
+            reason += "They should be trained, but that needs more --minutes."
         if not (self.affords_larger(budget, LARGER_TO_FREEZE) and self.switch_to("larger with registers")):
             self.switch_to("with registers", accuracy_to_beat=top)
         budget = self.budget(budget)
         gentle = recipe.nudging(self.job, budget, self.max_grid)
         is_largest = gentle.grid_size >= min(recipe.FROZEN_GRID, self.job.backbone.grid_size) or self.job.grid_size
-        if self.must_train or (is_largest and gentle.epochs >= recipe.MIN_EPOCHS and not self.is_usual_run):
+        if self.must_train or (is_largest and self.is_worth_running(gentle) and not self.is_usual_run):
             return gentle, reason
         return self.head_only(budget), reason
+
+    def is_worth_running(self, training: Recipe) -> bool:
+        least = MIN_TRAINED_PHOTOS / len(self.data.train) if self.settings.training.minutes else 0
+        return self.must_train or training.epochs >= max(recipe.MIN_EPOCHS, least)
 
     def accuracies(self, backbone: Checkpoint) -> tuple[float, float]:
         small = backbone.plain().at_size(layer_probe.GRID_SIZE * backbone.architecture.patch_size)
@@ -107,7 +119,11 @@ class Planner:
         """No later stage can make up for a wrong guess at the speed, so it is measured again at the size chosen."""
         budget = self.budget(budget)
         guess = recipe.head_only(self.job, budget, self.max_grid)
-        return recipe.head_only(self.job, self.budget(budget, guess.grid_size), self.max_grid)
+        budget = self.budget(budget, guess.grid_size)
+        chosen = recipe.head_only(self.job, budget, self.max_grid)
+        if (minutes := self.settings.training.minutes) and self.job.one_pass(chosen.grid_size) > 1.5 * budget:
+            notice(TOO_FEW_MINUTES.format(minutes))
+        return chosen
 
     @property
     def is_usual_run(self) -> bool:
@@ -134,6 +150,7 @@ class Planner:
             choose_architecture(settings.model, self.start.architecture).grid_size if is_sized else None,
             _named(settings, "epochs") if training.auto_tune else training.epochs,
             _named(settings, "frozen_fraction"),
+            REHEARSED_PHOTOS if training.minutes else 0,
         )
 
     def budget(self, earlier: float | None = None, grid_size: int = TIMED_GRID) -> float:
@@ -175,14 +192,17 @@ class Planner:
         epochs = job.epochs if job.epochs is not None else chosen.epochs and max(recipe.MIN_EPOCHS, chosen.epochs)
         if not self.settings.training.minutes and job.epochs is None:
             epochs = min(round(epochs, 1), recipe.MAX_EPOCHS)
-        if epochs:
+        if self.settings.training.auto_tune:  # even with no epochs, since --resume --epochs may add some
             values = {
                 "frozen_fraction": chosen.frozen_fraction,
                 "lr": float(f"{chosen.relative_lr * suitable_lr(self.start.build_model()):.2g}"),
                 "label_smoothing": chosen.label_smoothing,
                 "batch_size": recipe.batch_size_for(epochs * job.train / self.runtime.processes.size),
             }
-        values = {name: value for name, value in values.items() if _named(self.settings, name) is None}
+        named = {
+            name for name in values if name in self.settings.overrides.chosen or _named(self.settings, name) is not None
+        }
+        values = {name: value for name, value in values.items() if name not in named}
         values |= {"epochs": epochs} | ({} if job.grid_size else {"grid_size": chosen.grid_size})
         settings = self.settings.settled(self.runtime.processes.from_main(lambda: values))
         depth, size = job.backbone.depth, chosen.grid_size * job.backbone.patch_size

@@ -32,6 +32,7 @@ class Job:
     grid_size: int | None = None
     epochs: float | None = None
     frozen_fraction: float | None = None
+    rehearsed: int = 0  # photos that are trained on only to measure the speed
 
     def one_photo(self, grid_size: int) -> int:
         return multiply_adds(replace(self.backbone, image_size=grid_size * self.backbone.patch_size), 0)
@@ -43,8 +44,9 @@ class Job:
     def epochs_within(self, budget: float, grid_size: int, frozen_fraction: float) -> float:
         """A block that is trained costs three passes."""
         photo = self.one_photo(grid_size)
-        epoch = photo * (self.train * (3 - 2 * frozen_fraction) + self.val / self.val_every)
-        return (budget - self.one_pass(grid_size) - photo * self.val / 2) / epoch
+        trained = photo * (3 - 2 * frozen_fraction)
+        left = budget - self.one_pass(grid_size) - photo * self.val / 2 - trained * self.rehearsed
+        return left / (trained * self.train + photo * self.val / self.val_every)
 
     @property
     def usual_budget(self) -> float:
@@ -61,10 +63,10 @@ class Recipe:
     """Each field is a setting, but for the lr, which is a multiple of the one that suits the weights."""
 
     grid_size: int
-    epochs: float = 0.0
-    frozen_fraction: float = 0.0
-    relative_lr: float = 1.0
-    label_smoothing: float = 0.0
+    epochs: float
+    frozen_fraction: float
+    relative_lr: float
+    label_smoothing: float
 
 
 def retraining(job: Job, budget: float) -> Recipe:
@@ -86,12 +88,13 @@ def nudging(job: Job, budget: float, max_grid: int) -> Recipe:
     frozen = _given(job.frozen_fraction, 2 / 3 if job.backbone.depth > 2 else 1 / 2)
     fitting = [grid for grid in _grids(job, max_grid) if job.epochs_within(budget, grid, frozen) >= 1]
     grid = job.grid_size or max(fitting, default=min(_grids(job, max_grid)))
-    return Recipe(grid, _given(job.epochs, job.epochs_within(budget, grid, frozen)), frozen, NUDGING_LR)
+    return Recipe(grid, _given(job.epochs, job.epochs_within(budget, grid, frozen)), frozen, NUDGING_LR, 0.0)
 
 
 def head_only(job: Job, budget: float, max_grid: int) -> Recipe:
     """The image size at which one pass comes nearest to the budget."""
-    return Recipe(job.grid_size or min(_grids(job, max_grid), key=lambda grid: abs(job.one_pass(grid) - budget)))
+    nearest = min(_grids(job, max_grid), key=lambda grid: abs(job.one_pass(grid) - budget))
+    return replace(nudging(job, budget, max_grid), grid_size=job.grid_size or nearest, epochs=0)
 
 
 def batch_size_for(photos_seen: float) -> int:
