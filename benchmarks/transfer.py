@@ -1,7 +1,8 @@
 """Balanced accuracy against time, over several kinds of photo, for quickvit's presets and for its peers.
 
-An entrant is a name with any options: `finetune`, `finetune,minutes=2`, `mobilenet,seconds=60,lr=1e-3`. All of them get
-the same train and val photos. Each time is a whole process with a cold photo cache, and test is scored off the clock.
+An entrant is a name with any options: `finetune`, `finetune,minutes=2`, `mobilenet,seconds=60,lr=1e-3`. The option
+`time=0.25` gives it that share of the time that the first entrant took on the same set. All of them get the same train
+and val photos. Each time is a whole process with a cold photo cache, and test is scored off the clock.
 Every result is added to --results, and what that file already holds is not run again.
 """
 
@@ -56,9 +57,14 @@ def our_answers(weights: Path, folder: Path) -> list[str]:
     return [checkpoint.classes[label] for label in labels.tolist()]
 
 
-def run_entrant(entrant: str, name: str, data: Path, scored: Path, args: argparse.Namespace) -> Result:
+def run_entrant(
+    entrant: str, name: str, data: Path, scored: Path, first: Result | None, args: argparse.Namespace
+) -> Result:
     kind, *pairs = entrant.split(",")
     options: dict[str, Any] = dict(pair.split("=") for pair in pairs)
+    if first and "time" in options:
+        allowed = float(options.pop("time")) * first["seconds"]
+        options |= {"seconds": allowed} if kind in PEERS else {"minutes": allowed / 60}
     with tempfile.TemporaryDirectory() as out:
         if kind in PEERS:
             library, best = PEERS[kind]
@@ -112,7 +118,7 @@ def print_results(results: dict[tuple[str, str], Result], entrants: list[str], n
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sets", type=Path, nargs="+", help="folders that each hold train/ and test/")
-    parser.add_argument("--entrants", nargs="+", required=True, help=f"presets, or {', '.join(PEERS)} with seconds=")
+    parser.add_argument("--entrants", nargs="+", required=True, help=f"presets, or {', '.join(PEERS)} with a time")
     parser.add_argument("--split", choices=["val", "test"], default="test", help="tune options on val only")
     parser.add_argument("--no-flip", nargs="*", default=[], metavar="SET", help="where a flip would harm the peers")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has fastai and AutoGluon")
@@ -128,7 +134,8 @@ def main() -> None:
         data = data if data.exists() else split_once(folder, data.parent)
         for entrant in (entrant for entrant in args.entrants if (folder.name, entrant) not in results):
             scored = folder / "test" if args.split == "test" else data / "val"
-            result = results[folder.name, entrant] = run_entrant(entrant, folder.name, data, scored, args)
+            first = results.get((folder.name, args.entrants[0]))
+            result = results[folder.name, entrant] = run_entrant(entrant, folder.name, data, scored, first, args)
             with args.results.open("a") as file:
                 print(json.dumps(result), file=file)
             score = balanced_accuracies(result)[0]

@@ -43,9 +43,13 @@ class PhotoFolder(ImageFolder):
         return chances / chances.sum()
 
     def subset(self, indices: np.ndarray) -> "PhotoFolder":
-        if len(indices) == len(self):
+        if np.array_equal(indices, np.arange(len(self))):
             return self
         return PhotoFolder(self.root, self.classes, self.photos.subset(indices), self.labels[indices])
+
+    def in_content_order(self) -> "PhotoFolder":
+        """So that the weights do not depend on what the files are called, or on where their labels were written."""
+        return self.subset(np.argsort(self.photos.facts["digest"], kind="stable"))
 
 
 def _load_image(view: View, path: str) -> Image.Image:
@@ -110,6 +114,7 @@ def load_datasets(
         splits = _own_split(splits.pop("train"), chosen["train"], found, cache, settings.val_fraction, seed) | splits
         share = len(splits["val"]) / len(chosen["train"])
         findings.remarks.append(f"There is no val folder to use, so {share:.0%} of the training photos are held out.")
+    splits["train"] = splits["train"].in_content_order()
     findings.suspect += found.label_conflicts(layout.classes)
 
     # A scored photo that was left out would flatter a later `evaluate` just as much, so it counts as seen.
