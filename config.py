@@ -4,7 +4,7 @@ Later wins: this file, `--preset NAME`, `--config FILE`, flags.
 """
 
 # ---- The settings that most people touch
-data_dir = "data"  # holds train/<class>/ and val/<class>/, or just <class>/
+data_dir = "data"  # holds train/<class>/ and val/<class>/, or just <class>/, or photos and a CSV
 output_dir = "weights"  # where best.pth, last.pth and the report go
 pretrained = None  # start from trained weights: a Hugging Face id, a local folder or file, or a best.pth
 model = "tiny"  # the size of a model that is trained from scratch: tiny, small or base
@@ -21,6 +21,9 @@ device = "auto"  # auto takes cuda, else mps, else cpu
 # ---- Data
 val_fraction = 0.1  # share of each class that is held out when there is no val folder
 exclude = None  # files or folders to leave out, such as "*_old.jpg"; put ; between several
+labels = None  # a CSV of photos and their labels; None finds one in data_dir; "folders" takes the folders' names
+label_column = None  # that table's column of labels, where it has several that could be
+group = None  # a column, or a regular expression on the path: each patient or clip stays on one side of the split
 rebalance = False  # sample every class equally often
 balanced_loss = False  # where classes are imbalanced, make each count equally, with fewer repeats than rebalance
 cache_dir = None  # where decoded photos are kept; None is ~/.cache/quickvit

@@ -18,13 +18,14 @@ def main() -> int:
     classifier = infer.load_classifier(args)
 
     with ExitStack() as files:
-        outputs: list[infer.Output] = [infer.print_json if args.json else partial(infer.print_text, args.top_k)]
+        print_text = partial(infer.print_text, classifier, args.top_k)
+        outputs: list[infer.Output] = [infer.print_json if args.json else print_text]
         if args.attention:
             outputs.append(infer.picture_output(classifier, "attention", args.attention, args.rollout))
         if args.patches:
             outputs.append(infer.picture_output(classifier, "patches", args.patches))
         if args.csv:
-            outputs.append(files.enter_context(infer.csv_output(args.csv, min(args.top_k, len(classifier.classes)))))
+            outputs.append(files.enter_context(infer.csv_output(classifier, args.top_k, args.csv)))
 
         all_read = True
         for result in classifier.stream(photos, processes=True):  # an unreadable photo yields its error

@@ -50,16 +50,16 @@ def main(argv: list[str] | None = None) -> None:
         architecture = choose_architecture(run.settings.model, start.architecture if start else None)
         teacher = load_teacher(run)  # None, unless router_epochs is set
 
-        # 3. Photos: found, checked, decoded once and cached. The folders give the classes.
+        # 3. Photos: found, checked, decoded once and cached. The folders, or a table, give the classes.
         data = load_data(run, architecture.image_size, start)
         run = replace(run, settings=choosing_the_flip(run.settings, data))
         settings, training = run.settings, run.settings.training
         preprocessing = choose_preprocessing(architecture, data, settings, start)
 
-        # 4. The model (src/quickvit/model/vit.py) and its loss.
+        # 4. The model (src/quickvit/model/vit.py) and its loss (src/quickvit/task.py).
         model = make_model(architecture, data, settings, start)
         kind_of_loss = MaeObjective if training.mae_weight else Objective
-        objective = kind_of_loss(model, training, class_shares(data.train, settings)).to(run.runtime.device)
+        objective = kind_of_loss(model, data.task, training, class_shares(data.train, settings)).to(run.runtime.device)
 
         # 5. Only now is anything written: samples.png, to look at before you spend hours.
         write_previews(run, data, preprocessing)

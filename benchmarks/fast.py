@@ -12,7 +12,6 @@ import numpy as np
 from harness import REPO, print_table, run_python
 
 from infer import take_turns, untrained
-from quickvit.analysis.metrics import change_interval, wilson_interval
 from quickvit.analysis.speed import batch_sizes_to_try, photos_per_second, seconds_a_photo
 from quickvit.analysis.tradeoff import Point, with_interval, write_plot
 from quickvit.checkpoint import Checkpoint
@@ -21,6 +20,7 @@ from quickvit.inference.cascade import margin, open_engine
 from quickvit.inference.onnx import OnnxEngine
 from quickvit.inference.predictor import Engine
 from quickvit.inference.pytorch import TorchEngine
+from quickvit.metrics.intervals import change_interval, wilson_interval
 
 TURN_PHOTOS = 128
 BASE, BASE_PHOTOS = "ViT-B/16", 16  # it is only timed, so a part of each turn will do

@@ -1,10 +1,11 @@
-"""The peers in transfer.py. Each trains until its time is up, saves its model, and then predicts val and test.
+"""The peers in transfer.py and multi_label.py. Each trains until its time is up, saves its model, and predicts.
 
 They get every help that is cheap to give: photos decoded once, the whole photo, the faster precision, a balanced loss,
 and a schedule that follows the clock. This imports nothing of quickvit, so it can run in the peers' own environment.
 """
 
 import argparse
+import csv
 import json
 import math
 import os
@@ -23,7 +24,7 @@ from torch import Tensor, nn
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HAS_BF16 = DEVICE.type == "cuda" or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-Predict = Callable[[list[Path]], list[int]]
+Predict = Callable[[list[Path]], list[list[float]]]  # a score for each photo and class
 
 
 def autocast(model: nn.Module) -> torch.autocast:
@@ -35,6 +36,21 @@ def autocast(model: nn.Module) -> torch.autocast:
 def listed(folder: Path, classes: list[str]) -> tuple[list[Path], Tensor]:
     paths = sorted(folder.glob("*/*"))
     return paths, torch.tensor([classes.index(path.parent.name) for path in paths])
+
+
+def listed_in_table(path: Path) -> tuple[list[str], list[Path], Tensor]:
+    """The classes, the training photos and their [N, classes] labels, from a split.csv with several labels a photo."""
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        rows = [(Path(row["path"]), row["label"].split(";")) for row in csv.DictReader(file) if row["split"] == "train"]
+    classes = sorted({name for _, names in rows for name in names} - {""})
+    return classes, [path for path, _ in rows], torch.tensor([[each in names for each in classes] for _, names in rows])
+
+
+def loss_of(logits: Tensor, labels: Tensor, shares: Tensor) -> Tensor:
+    """The classes' shares are added to the logits, so the model need not learn which are common."""
+    if labels.ndim == 2:
+        return F.binary_cross_entropy_with_logits(logits + shares.logit(1e-3), labels.float()) * labels.shape[1]
+    return F.cross_entropy(logits + shares.log(), labels, label_smoothing=0.1)
 
 
 def decode(paths: list[Path], size: int) -> Tensor:
@@ -68,9 +84,9 @@ def shaken(images: Tensor, flip: bool) -> Tensor:
 
 def predictor(model: nn.Module, size: int) -> Predict:
     @torch.no_grad()
-    def predict(paths: list[Path]) -> list[int]:
+    def predict(paths: list[Path]) -> list[list[float]]:
         with autocast(model):
-            return torch.cat([model(normalised(part)).argmax(1) for part in decode(paths, size).split(16)]).tolist()
+            return torch.cat([model(normalised(part)) for part in decode(paths, size).split(16)]).tolist()
 
     model.eval()
     return predict
@@ -80,10 +96,11 @@ def train_timm(args: argparse.Namespace, paths: list[Path], labels: Tensor) -> P
     import timm
     from timm.optim import create_optimizer_v2
 
-    is_vit, counts = "vit_" in args.model, labels.bincount().to(DEVICE)
+    is_vit = "vit_" in args.model
+    shares = (labels.sum(dim=0) if labels.ndim == 2 else labels.bincount()).to(DEVICE) / len(labels)
     timm.layers.set_fused_attn(DEVICE.type != "cpu")  # on a CPU, the fused kernel is slow in bf16
     shape = {"img_size": args.size} if is_vit else {}
-    model = timm.create_model(args.model, pretrained=True, num_classes=len(counts), **shape)
+    model = timm.create_model(args.model, pretrained=True, num_classes=len(shares), **shape)
     model.to(DEVICE, memory_format=torch.channels_last)
     nn.init.zeros_(model.get_classifier().weight)
     optimizer = create_optimizer_v2(model, "adamw", args.lr, 0.05, layer_decay=0.75 if is_vit else None, fused=True)
@@ -99,8 +116,8 @@ def train_timm(args: argparse.Namespace, paths: list[Path], labels: Tensor) -> P
                 group["lr"] = args.lr * group.get("lr_scale", 1) * min(done / 0.1, (1 + math.cos(math.pi * done)) / 2)
             images = shaken(normalised(pixels[batch]), args.flip)
             with autocast(model):
-                logits = model(images).float() + counts.log()  # the balanced softmax
-            F.cross_entropy(logits, labels[batch].to(DEVICE), label_smoothing=0.1).backward()
+                logits = model(images).float()
+            loss_of(logits, labels[batch].to(DEVICE), shares).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
@@ -176,14 +193,14 @@ def train_autogluon(args: argparse.Namespace, paths: list[Path], labels: Tensor)
         hyperparameters=options,
         time_limit=round(args.deadline - time.time()),
     )
-    return lambda paths: model.predict(table(paths)).tolist()
+    return lambda paths: model.predict_proba(table(paths))[range(len(args.classes))].to_numpy().tolist()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library", choices=["timm", "fastai", "autogluon"])
-    parser.add_argument("data_dir", type=Path, help="holds train/ and val/")
-    parser.add_argument("scored", type=Path, nargs="+", help="folders of class folders to predict")
+    parser.add_argument("data_dir", type=Path, help="holds train/ and val/; or for timm, a split.csv of several labels")
+    parser.add_argument("scored", type=Path, help="a JSON list of the photos to predict")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--deadline", type=float, required=True, help="as time.time() gives it")
     parser.add_argument("--model", required=True)
@@ -195,11 +212,15 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    args.classes = sorted(folder.name for folder in (args.data_dir / "train").iterdir())
-    predict = globals()[f"train_{args.library}"](args, *listed(args.data_dir / "train", args.classes))
-    finished_at = time.time()
-    answers = [[args.classes[label] for label in predict(sorted(folder.glob("*/*")))] for folder in args.scored]
-    (args.out / "answers.json").write_text(json.dumps({"finished_at": finished_at, "answers": answers}))
+    if args.data_dir.is_file():
+        args.classes, paths, labels = listed_in_table(args.data_dir)
+    else:
+        args.classes = sorted(folder.name for folder in (args.data_dir / "train").iterdir())
+        paths, labels = listed(args.data_dir / "train", args.classes)
+    predict = globals()[f"train_{args.library}"](args, paths, labels)
+    said = {"finished_at": time.time(), "classes": args.classes}
+    said["scores"] = predict(list(map(Path, json.loads(args.scored.read_text()))))
+    (args.out / "answers.json").write_text(json.dumps(said))
 
 
 if __name__ == "__main__":

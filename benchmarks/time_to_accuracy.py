@@ -18,8 +18,8 @@ from harness import ALLOCATOR, HERE, REPO, as_flags, print_table, run_python
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, PercentFormatter
 
-from quickvit.analysis.metrics import wilson_interval
 from quickvit.analysis.tradeoff import with_interval
+from quickvit.metrics.intervals import wilson_interval
 from quickvit.model.architecture import choose_architecture
 from quickvit.settings import load_settings
 

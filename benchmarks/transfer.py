@@ -47,14 +47,29 @@ def split_once(folder: Path, target: Path) -> Path:
 
 
 @torch.no_grad()
-def our_answers(weights: Path, folder: Path) -> list[str]:
-    """In the precision of training, as the peers' are."""
+def our_scores(weights: Path, photos: list[Path]) -> tuple[list[str], np.ndarray]:
+    """The classes, and their probabilities. In the precision of training, as the peers' are."""
     checkpoint = Checkpoint.load(weights)
     scorer, view = Scorer(checkpoint).to(DEVICE), checkpoint.preprocessing.view
-    pixels = torch.from_numpy(np.stack([view.pixels(path) for path in sorted(folder.glob("*/*"))]))
+    pixels = torch.from_numpy(np.stack([view.pixels(path) for path in photos]))
     with RUNTIME.autocast():
-        labels = torch.cat([scorer(part.to(DEVICE)).argmax(dim=1) for part in pixels.split(8)])
-    return [checkpoint.classes[label] for label in labels.tolist()]
+        return checkpoint.classes, torch.cat(
+            [scorer(part.to(DEVICE)).float().cpu() for part in pixels.split(8)]
+        ).numpy()
+
+
+def run_peer(
+    kind: str, data: Path, photos: list[Path], seconds: float, options: dict[str, Any], python: str = sys.executable
+) -> tuple[float, list[str], np.ndarray]:
+    """The seconds that it took, its classes, and its scores for the photos."""
+    library, best = PEERS[kind]
+    with tempfile.TemporaryDirectory() as out:
+        (scored := Path(out, "photos.json")).write_text(json.dumps(list(map(str, photos))))
+        flags = as_flags(best | options | {"deadline": time.time() + seconds, "out": out})
+        python = sys.executable if library == "timm" else python
+        run = run_python(HERE / "peer_transfer.py", library, data, scored, *flags, env=ALLOCATOR, python=python)
+        said = json.loads(Path(out, "answers.json").read_text())
+    return said["finished_at"] - run.started_at, said["classes"], np.array(said["scores"])
 
 
 def run_entrant(
@@ -65,22 +80,19 @@ def run_entrant(
     if first and "time" in options:
         allowed = float(options.pop("time")) * first["seconds"]
         options |= {"seconds": allowed} if kind in PEERS else {"minutes": allowed / 60}
-    with tempfile.TemporaryDirectory() as out:
-        if kind in PEERS:
-            library, best = PEERS[kind]
-            options |= {"deadline": time.time() + float(options.pop("seconds")), "out": out}
-            flags = as_flags(best | {"flip": int(name not in args.no_flip)} | options)
-            python = sys.executable if library == "timm" else args.peer_python
-            run = run_python(HERE / "peer_transfer.py", library, data, scored, *flags, env=ALLOCATOR, python=python)
-            said = json.loads(Path(out, "answers.json").read_text())
-            seconds, (answers,), plan = said["finished_at"] - run.started_at, said["answers"], ""
-        else:
+    photos, plan = sorted(scored.glob("*/*")), ""
+    if kind in PEERS:
+        allowed, options = float(options.pop("seconds")), {"flip": int(name not in args.no_flip)} | options
+        seconds, classes, scores = run_peer(kind, data, photos, allowed, options, args.peer_python)
+    else:
+        with tempfile.TemporaryDirectory() as out:
             script = Path(options.pop("checkout", REPO), "train.py")
             options |= {"preset": kind, "data_dir": data, "output_dir": out, "cache_dir": Path(out, "cache")}
             run = run_python(script, *as_flags(options))
-            seconds, answers = run.seconds, our_answers(Path(out, "best.pth"), scored)
+            seconds, (classes, scores) = run.seconds, our_scores(Path(out, "best.pth"), photos)
             plan = "\n".join(line for line in run.errors.splitlines() if line.startswith(("Plan:", "This should")))
-    labels = [path.parent.name for path in sorted(scored.glob("*/*"))]
+    answers = [classes[label] for label in scores.argmax(axis=1)]
+    labels = [path.parent.name for path in photos]
     right = "".join(str(int(answer == label)) for answer, label in zip(answers, labels, strict=True))
     return {"set": name, "entrant": entrant, "split": args.split, "seconds": seconds, "plan": plan} | {
         "labels": np.unique(labels, return_inverse=True)[1].tolist(),

@@ -18,7 +18,7 @@ PINNED = {
     **{
         "data_dir": "data",
         "val_fraction": 0.2,
-        "exclude": None,
+        **{"exclude": None, "labels": None, "label_column": None, "group": None},
         "rebalance": False,
         "cache_dir": None,
         "cache_gb": 1.0,

@@ -18,6 +18,7 @@ from quickvit.inference.cascade import margin
 from quickvit.inference.pytorch import TorchEngine
 from quickvit.model.architecture import Architecture
 from quickvit.origin import stamp
+from quickvit.task import SingleLabel
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -95,7 +96,7 @@ def test_the_shortlist_has_only_the_kinds_of_stage_that_pay(best_centre, pruning
         harm = 5 * bool(stage.merge_tokens) + 5 * (stage.prune_keep < 1 and not pruning_helps)
         divergence = 1 - share + abs(stage.centre - best_centre) / 100 + harm
         losses = np.full(100, 0.5 * (share < 0.5))
-        return Trial(str(stage), 1.0, divergence, np.linspace(0, 1, 100), losses, losses)
+        return Trial(str(stage), 1.0, SingleLabel(), divergence, np.linspace(0, 1, 100), losses, losses)
 
     def cost(stage):
         return (stage.image_size / 256) ** 2 * stage.prune_keep

@@ -13,13 +13,13 @@ from PIL import Image
 from support import history_in, photo, probabilities, weights_in, write_set
 from torchvision.transforms.v2 import functional as reference
 
-from quickvit.analysis.metrics import Scores
 from quickvit.checkpoint import Checkpoint
 from quickvit.data.normalise import Normalise, channels_first
 from quickvit.data.preprocess import Preprocessing
 from quickvit.model.architecture import Architecture
 from quickvit.model.factory import create_model
 from quickvit.routing.reconstruction import MaeObjective
+from quickvit.task import SingleLabel
 from quickvit.training.execution import Execution
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -67,7 +67,7 @@ def test_a_variant_does_all_that_the_plain_model_does(clone, data, trained, monk
 def test_each_loss_alone_gives_the_router_a_gradient(clone, router, loss):
     torch.manual_seed(0)
     model = create_model(Architecture(16, 4, 16, 3, 2, router=router, keep_ratio=0.5), 2)
-    objective = MaeObjective(model, clone.settings(router=router, mae_weight=1).training)
+    objective = MaeObjective(model, SingleLabel(), clone.settings(router=router, mae_weight=1).training)
     images = torch.randn(4, 3, 16, 16)
     if loss == "mae":
         objective.classify_and_redraw(images)[1].sum().backward()
@@ -126,7 +126,7 @@ def test_changes_that_need_no_training_are_the_same_through_every_door(clone, tr
         "tools", "evaluate", trained / "data/val", "--json", weights=best, report="r.html", **change
     ).records
     labels = np.arange(27) // 9
-    by_api = Scores(["bird", "cat", "dog"], photos, labels, expected)
+    by_api = SingleLabel().scores(["bird", "cat", "dog"], photos, labels, expected)
     assert scored["calibration_error"] == pytest.approx(by_api.calibration_error, abs=2e-7)
     assert (
         Checkpoint.load(Path("weights/best.pth")).architecture.token_counts

@@ -249,7 +249,7 @@ def test_a_balanced_loss_samples_halfway_and_leaves_no_favourite(clone, load):
     train, settings = load("data").train, clone.settings(balanced_loss=True)
     assert class_shares(train, settings) == pytest.approx([0.8, 0.2])
     repeats = np.bincount(epoch_order(train, settings, np.random.default_rng(0)), minlength=68)
-    assert set(repeats[:64]) == {0, 1} and set(repeats[64:]) <= {3, 4}
+    assert set(repeats[train.labels == 0]) == {0, 1} and set(repeats[train.labels == 1]) <= {3, 4}
 
     def chance_of_rare(**flags):
         clone.train(epochs=6, image_size=4, embed_dim=2, num_heads=1, lr=0.05, label_smoothing=0, **flags)

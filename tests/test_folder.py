@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from support import write
 
 from quickvit.data.findings import Findings
-from quickvit.data.folder import scan_labelled_folder, scan_training_folder
+from quickvit.data.scan.layout import Layout
+from quickvit.data.scan.sources import scan_labelled_folder, scan_training_folder
 from quickvit.messages import UserError
 
 JUNK = [".ipynb_checkpoints/a.jpg", "__MACOSX/cat/._a.jpg", "._cat.jpg", "Thumbs.db", ".DS_Store"]
@@ -131,6 +132,7 @@ def test_photos_are_found_by_content():
 
 def test_evaluation_matches_the_models_classes_by_name():
     touch("data", ["val/DOG/1.jpg", "train/cat/1.jpg"])
-    assert scan_labelled_folder("data/val", ["cat", "dog"], Findings()) == [("data/val/DOG/1.jpg", 1)]
+    model = Layout(["cat", "dog"], {})
+    assert scan_labelled_folder("data/val", model, Findings()).splits == {"test": [("data/val/DOG/1.jpg", 1)]}
     with pytest.raises(UserError, match="such as data/val"):
-        scan_labelled_folder("data", ["cat", "dog"], Findings())
+        scan_labelled_folder("data", model, Findings())

@@ -7,9 +7,10 @@ import pytest
 from PIL import Image, ImageDraw
 from support import photo, write, write_set
 
-from quickvit.data import masks
 from quickvit.data.findings import Findings
-from quickvit.data.folder import scan_training_folder
+from quickvit.data.scan import masks
+from quickvit.data.scan.layout import ScanOptions
+from quickvit.data.scan.sources import scan_training_folder
 from quickvit.messages import UserError
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -29,7 +30,7 @@ def names(template, count=3, classes="ab"):
 
 def scan(*exclude, root="data"):
     """The photos that count, and those left out with their reasons, each from the root down."""
-    layout = scan_training_folder(root, findings := Findings(), exclude)
+    layout = scan_training_folder(root, findings := Findings(), ScanOptions(exclude))
     kept = {Path(path).relative_to(root).as_posix() for split in layout.splits.values() for path, _ in split}
     return kept, {Path(path).relative_to(root).as_posix(): why for path, why in findings.left_out_photos()}
 
@@ -175,7 +176,7 @@ def test_exclude(pattern, dropped):
 
 def test_exclude_comes_before_the_layout_and_remarks_on_a_pattern_that_matches_nothing():
     write("data", *names("set/{c}/{n}.jpg"), "extra/deep/1.jpg")
-    layout = scan_training_folder("data", findings := Findings(), ["extra", "deep", "*.gif"])
+    layout = scan_training_folder("data", findings := Findings(), ScanOptions(["extra", "deep", "*.gif"]))
     assert layout.classes == ["a", "b"]
     assert findings.left_out == [("data/extra", "it matches --exclude extra")]
     assert findings.remarks == ["--exclude *.gif matches no photo and no folder in data."]

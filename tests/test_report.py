@@ -14,8 +14,8 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 from support import write, write_set
 
-from quickvit.analysis.calibration import fit_temperature
-from quickvit.analysis.metrics import Scores
+from quickvit.task import SingleLabel
+from quickvit.training.calibration import fit_temperature
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -27,8 +27,8 @@ def test_metrics_equal_scikit_learns(seed, classes, count):
         rng.dirichlet([0.3] * classes, count),
         range(classes),
     )
-    scores, said = Scores(list(map(str, every)), [], labels, probabilities), probabilities.argmax(axis=1)
-    assert scores.accuracy == pytest.approx(metrics.accuracy_score(labels, said))
+    scores, said = SingleLabel().scores(list(map(str, every)), [], labels, probabilities), probabilities.argmax(axis=1)
+    assert scores.score == pytest.approx(metrics.accuracy_score(labels, said))
     assert scores.balanced_accuracy == pytest.approx(metrics.balanced_accuracy_score(labels, said))
     assert scores.top5_accuracy == pytest.approx(metrics.top_k_accuracy_score(labels, probabilities, k=5, labels=every))
     precision, recall, _, support = metrics.precision_recall_fscore_support(
@@ -103,7 +103,9 @@ def test_evaluate_agrees_with_training_and_matches_classes_by_name(clone, traine
 def test_the_interval_of_the_best_of_many_epochs_still_holds_the_truth():
     rng, labels = np.random.default_rng(0), np.zeros(10, int)
     bests = rng.binomial(10, 0.5, (500, 30)).max(axis=1)
-    scores = [Scores(["a", "b"], [], labels, np.eye(2)[(np.arange(10) >= best) * 1], 30) for best in bests]
+    scores = [
+        SingleLabel().scores(["a", "b"], [], labels, np.eye(2)[(np.arange(10) >= best) * 1], 30) for best in bests
+    ]
     assert np.mean([each.interval[0] <= 0.5 for each in scores]) > 0.95
     assert np.mean([replace(each, candidates=1).interval[0] <= 0.5 for each in scores]) < 0.8
     assert "best of 30 epochs" in str(scores[0])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import snapshot, write, write_set
 
-from quickvit.analysis.metrics import change_interval
+from quickvit.metrics.intervals import change_interval
 from quickvit.sweep.table import native_size_warning
 from quickvit.sweep.variants import DEFAULT_VARIANTS
 from quickvit.training.execution import Execution

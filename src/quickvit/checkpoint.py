@@ -17,6 +17,7 @@ from quickvit.model.fingerprint import fingerprint, is_same_code
 from quickvit.model.position import resample_positions
 from quickvit.model.vit import VisionTransformer
 from quickvit.settings import checked
+from quickvit.task import SingleLabel, Task, stored_task
 from quickvit.tensor_files import read_tensors, write_tensors
 
 FORMAT_VERSION = 2
@@ -37,13 +38,14 @@ class Checkpoint:
     classes: list[str]
     preprocessing: Preprocessing
     model: dict[str, Tensor]
-    temperature: float = 1.0  # logits are divided by this before the softmax
+    temperature: float = 1.0  # logits are divided by this before they become probabilities
     training: dict[str, Any] | None = None  # only in last.pth: what --resume needs (training/state.py)
     # An accelerated model has a threshold. Where the likeliest class leads by less, its second stage answers instead.
     threshold: float | None = None
     second_stage: "Checkpoint | None" = None
     seen: SeenPhotos = field(default_factory=SeenPhotos)  # the photos that it was trained on
     made_from: str | None = None  # the stamp of the best.pth that an accelerated model was made from
+    task: Task = field(default_factory=SingleLabel)
 
     @property
     def is_accelerated(self) -> bool:
@@ -93,6 +95,7 @@ class Checkpoint:
             "classes": self.classes,
             "model": self.model,
             "temperature": self.temperature,
+            "cutoffs": self.task.stored_cutoffs,
             "training": self.training,
             "threshold": self.threshold,
             "architecture": asdict(self.architecture),
@@ -139,6 +142,7 @@ class Checkpoint:
                 cls.from_contents(second, path) if (second := contents.get("second_look")) else None,
                 SeenPhotos.from_text(contents["seen"]),
                 contents["made_from"],
+                stored_task(contents.get("cutoffs")),
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"{path} is damaged: it lacks {first_line(error)}. Use another copy.") from error

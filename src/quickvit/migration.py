@@ -22,5 +22,6 @@ def from_version_1(contents: dict[str, Any]) -> dict[str, Any]:
         upgraded["seen"] = seen.text
         pinned = {name: training["settings"][name] for name in PINNED_SETTINGS}
         training["overrides"] = training["overrides"] | {"copy": training["overrides"]["copy"] | pinned}
+        training["progress"] = training["progress"] | {"in_name_order": True}
         upgraded["training"] = training | {"data": None}  # its signature was of the files' names
     return upgraded

@@ -42,7 +42,11 @@ class DataSettings:
     cache_dir: Text | None
     cache_gb: Amount
     workers: Count | None
-    exclude: Text | None = None  # a config.py from before this setting lacks it
+    # A config.py from before these settings lacks them.
+    exclude: Text | None = None
+    labels: Text | None = None
+    label_column: Text | None = None
+    group: Text | None = None
 
 
 @dataclass(frozen=True)
@@ -152,12 +156,13 @@ class Settings:
 SECTIONS: dict[str, Any] = {part.name: part.type for part in fields(Settings) if part.name != "overrides"}
 TYPES: dict[str, Any] = {each.name: each.type for section in SECTIONS.values() for each in fields(section)}
 NEED_NO_TRAINING = ("image_size", "merge_tokens", "prune_keep")
+LISTS = ("exclude", "labels", "label_column")  # these may hold several items, with ; between them
 SET_BY_MODEL = ("embed_dim", "depth", "num_heads")
 SWITCH_WORDS = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
 
 
-def exclude_patterns(setting: str | None) -> list[str]:
-    return [pattern.strip() for pattern in (setting or "").split(";") if pattern.strip()]
+def listed(setting: str | None) -> list[str]:
+    return [item.strip() for item in (setting or "").split(";") if item.strip()]
 
 
 def checked(name: str, value: Any) -> Any:
@@ -177,7 +182,7 @@ def checked(name: str, value: Any) -> Any:
         typed: Any = (
             SWITCH_WORDS[str(value).lower()] if base is bool else base(str(value))
         )  # via text, so 2.5 is no int
-        if rule.holds(typed) and (base is not str or isinstance(value, str | Path)):
+        if rule.holds(typed) and (base is not str or isinstance(value, str | Path) or name == "label_column"):
             return str(Path(typed).expanduser()) if base is str and typed.startswith("~/") else typed
     except (KeyError, ValueError):
         pass

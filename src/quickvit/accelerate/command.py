@@ -12,6 +12,7 @@ from quickvit.accelerate.table import search_points, search_table
 from quickvit.analysis.tradeoff import write_plot
 from quickvit.checkpoint import Checkpoint
 from quickvit.data.dataset import load_datasets
+from quickvit.data.scan.layout import ScanOptions
 from quickvit.data.seen import PARTIAL_RECORD
 from quickvit.data.summary import summarise
 from quickvit.files import write_text
@@ -33,7 +34,7 @@ from quickvit.training.checks import check_folders
 from quickvit.training.past_run import RUN_FILES, PastRun, with_seen_photos
 
 MAX_LOSS_RANGE = (0.05, 50)
-FROM_THE_RUN = ("val_fraction", "seed", "flip", "exclude", "cache_dir", "cache_gb")
+FROM_THE_RUN = ("val_fraction", "seed", "flip", "cache_dir", "cache_gb", *ScanOptions._fields)
 
 
 def run_accelerate(args: argparse.Namespace) -> None:
@@ -65,6 +66,8 @@ def run_accelerate(args: argparse.Namespace) -> None:
         raise UserError(
             f"these photos and the model have different classes ({', '.join(changed[:10])}). Check --data-dir."
         )
+    if data.task.is_multi_label != original.task.is_multi_label:
+        raise UserError("of these photos and the model, only one has several labels a photo. Check --data-dir.")
     val, is_balanced = data.val, data.is_imbalanced
     if len(val) < (needed := photos_needed(max_loss, class_weights(val.class_counts, is_balanced).max())):
         rare = " in these class proportions, since a rare class counts as much as any other" * is_balanced
@@ -117,5 +120,5 @@ def _setting_values(args: argparse.Namespace, run: PastRun | None) -> dict[str, 
         values |= {"data_dir": run.data_dir} if run.data_dir else {}
     else:
         values["flip"] = False  # left and right may matter
-    given = {name: value for name in ("data_dir", "device") if (value := getattr(args, name))}
+    given = {name: value for name in ("data_dir", "labels", "label_column", "device") if (value := getattr(args, name))}
     return values | checked_layer(given, "a flag")

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quickvit.accelerate.stage import Stage
@@ -15,6 +14,7 @@ from quickvit.data.loader import Loader, in_batches
 from quickvit.messages import UserError, progress_bar
 from quickvit.model.vit import VisionTransformer
 from quickvit.runtime import micro_batch_size
+from quickvit.task import Task
 from quickvit.training.batches import Augment, Batch
 from quickvit.training.loop import Updater
 from quickvit.training.optimizer import make_optimizer, suitable_lr
@@ -35,15 +35,16 @@ class TeacherBatch(Batch):
 
 
 class DistillationLoss(nn.Module):
-    def __init__(self, model: VisionTransformer, temperature: float, feature_variance: float) -> None:
+    def __init__(self, model: VisionTransformer, task: Task, temperature: float, feature_variance: float) -> None:
         super().__init__()
+        self.task = task
         self.model, self.temperature, self.feature_variance = model, SOFTENING * temperature, feature_variance
 
     def forward(self, images: Tensor, batch: TeacherBatch) -> Tensor:
         features = self.model.features(images).float()
         with torch.autocast(images.device.type, enabled=False):
-            answers = (batch.logits / SOFTENING).softmax(dim=1)
-            losses = F.cross_entropy(self.model.head(features) / self.temperature, answers, reduction="none")
+            answers = self.task.probabilities(batch.logits / SOFTENING)
+            losses = self.task.loss(self.model.head(features) / self.temperature, answers)
         losses = losses + (features - batch.features).square().mean(dim=1) / self.feature_variance
         return (losses * batch.loss_weights).sum()
 
@@ -68,7 +69,7 @@ def distil_stages(
         shared = replace(student, model=model.state_dict(keep_vars=True))
         reducing = shared.changed(merge_tokens=stage.merge_tokens, prune_keep=stage.prune_keep).build_model()
         augment = Augment(stage.of(student).preprocessing, jitter=False).to(runtime.device)
-        loss = DistillationLoss(reducing, student.temperature, variance)
+        loss = DistillationLoss(reducing, student.task, student.temperature, variance)
         size = micro_batch_size(runtime.device, BATCH_SIZE, student.architecture.num_patches)
         return RetryingUpdate(Updater(augment, loss, optimizer, scaler, runtime, size, MAX_GRAD_NORM))
 

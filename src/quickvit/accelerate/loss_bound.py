@@ -2,6 +2,7 @@
 
 Counting mistakes is too noisy there: one photo in 400 is a quarter of a point. So each photo on which the two models
 disagree counts by its expected loss: the chance that the original is right, less the chance that the new one is.
+With several labels a photo, the loss is of mean average precision, as the val labels show it.
 """
 
 import itertools
@@ -13,9 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quickvit.analysis.calibration import fit_temperature
-from quickvit.analysis.metrics import Z_95
 from quickvit.inference.cascade import margin
+from quickvit.metrics.intervals import Z_95
+from quickvit.metrics.multi_label import MultiLabelScores
+from quickvit.task import Task
+from quickvit.training.calibration import calibrate
 
 STANDARD_ERRORS = 3.0  # of margin. The usual 1.6 is too little, since the luckiest of many plans gets picked
 UNSEEN_LOSS = 0.5  # val may hold no costly disagreement by luck, so one more photo with this loss is always counted
@@ -29,6 +32,7 @@ class Trial:
 
     name: str
     temperature: float
+    task: Task  # with its own cut-offs
     divergence: float  # of its probabilities from the original's: a far steadier measure than a count of mistakes
     margins: np.ndarray  # the likeliest class's lead over the next
     expected_losses: np.ndarray
@@ -59,21 +63,33 @@ def class_weights(counts: np.ndarray, is_balanced: bool) -> np.ndarray:
 
 def make_trial(name: str, logits: Tensor, original_logits: Tensor, labels: Tensor, is_balanced: bool = False) -> Trial:
     """`original_logits` are already calibrated."""
+    temperature, task = calibrate(logits, labels)
+    logits, answers = logits / temperature, task.probabilities(original_logits)
+    divergence = (task.loss(logits, answers) - task.loss(original_logits, answers)).mean().item()
+    if task.is_multi_label:
+        # Nearly every photo is unsure of some label, so a second stage would not pay: with equal margins there is none.
+        losses = _photo_scores(task, original_logits, labels) - _photo_scores(task, logits, labels)
+        return Trial(name, temperature, task, divergence, np.zeros(len(labels)), losses, losses)
     weights = torch.from_numpy(class_weights(labels.bincount(minlength=logits.shape[1]).numpy(), is_balanced))
-    temperature = fit_temperature(logits, labels)
-    logits = logits / temperature
     chances = torch.lerp(original_logits, logits, _trust(logits, original_logits, labels)).softmax(dim=1)
     chances = chances * weights
     photos, ours, theirs = torch.arange(len(labels)), logits.argmax(dim=1), original_logits.argmax(dim=1)
     return Trial(
         name,
         temperature,
-        F.kl_div(logits.log_softmax(dim=1), original_logits.softmax(dim=1), reduction="batchmean").item(),
+        task,
+        divergence,
         margin(logits.softmax(dim=1).numpy()),
         (chances[photos, theirs] - chances[photos, ours]).numpy(),
         (((theirs == labels).long() - (ours == labels).long()) * weights[labels]).numpy(),
         float(weights.max()),
     )
+
+
+def _photo_scores(task: Task, logits: Tensor, labels: Tensor) -> np.ndarray:
+    probabilities = task.probabilities(logits).numpy()
+    classes = [""] * logits.shape[1]
+    return MultiLabelScores(classes, [], labels.numpy(), probabilities, task.applies(probabilities)).photo_scores
 
 
 def _trust(logits: Tensor, original_logits: Tensor, labels: Tensor) -> float:

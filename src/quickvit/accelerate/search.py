@@ -14,7 +14,6 @@ from quickvit.accelerate.distillation import distil_stages
 from quickvit.accelerate.loss_bound import Plan, Trial, best_plan, make_trial
 from quickvit.accelerate.shortlist import CENTRES, shortlist
 from quickvit.accelerate.stage import Stage
-from quickvit.analysis.metrics import Scores
 from quickvit.analysis.speed import photos_per_second, timed_pass
 from quickvit.checkpoint import Checkpoint
 from quickvit.data.dataset import PhotoFolder
@@ -23,6 +22,7 @@ from quickvit.data.normalise import Normalise
 from quickvit.inference.cascade import open_engine
 from quickvit.memory import BatchLimit
 from quickvit.messages import UserError, notice
+from quickvit.metrics.scores import Scores
 from quickvit.model.architecture import USUAL_PRUNE_KEEP
 from quickvit.model.cost import multiply_adds
 from quickvit.runtime import Runtime, photos_to_score
@@ -47,7 +47,7 @@ class Search:
 
     @property
     def measure(self) -> str:
-        return "balanced accuracy" if self.is_balanced else "accuracy"
+        return "balanced accuracy" if self.is_balanced else self.original_scores.measure
 
     @property
     def chosen(self) -> Plan | None:
@@ -58,7 +58,7 @@ class Search:
     def build(self, plan: Plan) -> Checkpoint:
         def calibrated(trial: Trial) -> Checkpoint:
             model = self.models[trial.name]
-            return replace(model, temperature=model.temperature * trial.temperature, training=None)
+            return replace(model, temperature=model.temperature * trial.temperature, task=trial.task, training=None)
 
         second_stage = calibrated(plan.second) if plan.second else None
         return replace(calibrated(plan.first), threshold=plan.threshold, second_stage=second_stage)
@@ -80,7 +80,7 @@ def make_student(original: Checkpoint, backbone: Checkpoint | None) -> Checkpoin
         mean=other.preprocessing.mean,
         std=other.preprocessing.std,
     )
-    return Checkpoint(other.architecture, original.classes, preprocessing, other.model | head)
+    return Checkpoint(other.architecture, original.classes, preprocessing, other.model | head, task=original.task)
 
 
 class Accelerator:
@@ -148,7 +148,7 @@ class Accelerator:
             models,
             plans,
             1 / speeds[ORIGINAL],
-            self._scores(self.original_logits.softmax(dim=1).numpy()),
+            self._scores(self.original, self.original.task.probabilities(self.original_logits).numpy()),
             self.is_balanced,
         )
 
@@ -156,16 +156,17 @@ class Accelerator:
         """The finished model on val, as inference will run it, and its photos a second."""
         engine, photos = open_engine(fast, str(self.runtime.device)), self.val.photos
         probabilities, speed = timed_pass(engine, photos.read(in_batches(np.arange(len(photos)), engine.batch_size)))
-        return self._scores(probabilities), speed
+        return self._scores(fast, probabilities), speed
 
-    def _scores(self, probabilities: np.ndarray) -> Scores:
-        return Scores(self.classes, self.val.photos.paths, self.labels.numpy(), probabilities)
+    def _scores(self, model: Checkpoint, probabilities: np.ndarray) -> Scores:
+        return model.task.scores(self.classes, self.val.photos.paths, self.labels.numpy(), probabilities)
 
     def _fit_head(self, student: Checkpoint, original_logits: Tensor) -> tuple[Checkpoint, Tensor]:
         """A new backbone first learns the original's answers from its full view. Also returns its features there."""
         features, val_features = (self._answers(student, loader)[0] for loader in (self.train, self.val))
         head = nn.Linear(features.shape[1], len(student.classes), device=self.runtime.device)
-        fit_head(head, (features, original_logits.softmax(dim=1)), (val_features, self.labels), balance_classes=False)
+        answers = student.task.probabilities(original_logits)
+        fit_head(head, (features, answers), (val_features, self.labels), balance_classes=False)
         weights = {f"head.{name}": value.cpu() for name, value in head.state_dict().items()}
         return replace(student, model=student.model | weights), features
 

@@ -20,6 +20,8 @@ SLACK = 2.0  # distillation will cut a stage's loss, so the shortlist allows thi
 
 def _share_passed_on(first: Trial, loss: float) -> float:
     """Of the photos, for the original to answer, at this expected loss. The loss bound would only add noise here."""
+    if first.task.is_multi_label:  # it gets no second stage, so it must do alone
+        return float(first.expected_losses.mean() > loss)
     losses_left = first.expected_losses[first.margins.argsort()[::-1]].cumsum() / len(first.margins)
     return float(np.mean(losses_left > loss))
 

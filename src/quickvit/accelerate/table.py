@@ -27,7 +27,7 @@ def search_table(search: Search, max_points: float, device: str) -> str:
 
 
 def search_points(search: Search) -> dict[str, list[Point]]:
-    accuracy = search.original_scores.balanced_accuracy if search.is_balanced else search.original_scores.accuracy
+    accuracy = search.original_scores.headline(search.is_balanced)[0]
     series = {"the original": [Point(1 / search.original_seconds, accuracy, accuracy, accuracy)]}
     for plan in search.plans:
         name = "; then ".join(t.name for t in (plan.first, plan.second) if t) + " (chosen)" * (plan is search.chosen)

@@ -8,13 +8,14 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
-from quickvit.analysis.metrics import Scores
 from quickvit.analysis.tradeoff import Point
+from quickvit.metrics.scores import Scores
 
 BLUE, ORANGE = "#2563eb", "#ea580c"
 CURVES = {
     "Loss": {"train_loss": "train", "val_loss": "val"},
     "Val accuracy": {"val_accuracy": "plain", "val_balanced_accuracy": "balanced"},
+    "Val mean average precision": {"val_mean_average_precision": ""},
     "Learning rate at the epoch's end": {"lr": "lr"},
 }
 
@@ -22,14 +23,15 @@ CURVES = {
 def training_curves(history: Sequence[Mapping[str, Any]]) -> bytes:
     figure = Figure(figsize=(11, 3))
     epochs = [row["epoch"] for row in history]
-    for axes, (title, series) in zip(figure.subplots(1, 3), CURVES.items(), strict=True):
+    recorded = {title: series for title, series in CURVES.items() if series.keys() <= history[0].keys()}
+    for axes, (title, series) in zip(figure.subplots(1, 3), recorded.items(), strict=True):
         for (key, label), colour, line in zip(series.items(), (BLUE, ORANGE), ("-", "--"), strict=False):
             axes.plot(epochs, [row[key] for row in history], line, marker=".", color=colour, label=label)
         axes.set(title=title, xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(nbins=8, integer=True, min_n_ticks=1))
         if len(series) > 1:
             axes.legend(frameon=False)
-        if "val_accuracy" in series:
+        if title.startswith("Val"):
             axes.yaxis.set_major_formatter(PercentFormatter(1))
     return _svg(figure)
 

@@ -7,17 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quickvit.analysis.metrics import Scores
 from quickvit.data.facts import identify
 from quickvit.data.findings import Findings, check_readable
-from quickvit.data.folder import scan_labelled_folder
 from quickvit.data.identity import IDENTITY
 from quickvit.data.image import UnreadableImage
 from quickvit.data.parallel import chunks, core_count, ordered_map
 from quickvit.data.preprocess import View
+from quickvit.data.scan.groups import first_in_group
+from quickvit.data.scan.layout import Layout, ScanOptions
+from quickvit.data.scan.sources import scan_labelled_folder
 from quickvit.data.seen import SeenPhotos
 from quickvit.inference.predictor import Engine, check_finite, repays_forking
 from quickvit.messages import progress_bar
+from quickvit.metrics.scores import Scores
 
 PHOTOS_A_JOB = 16
 
@@ -53,9 +55,10 @@ def read_and_identify(view: View, paths: list[str]) -> list[tuple[np.ndarray, ob
     return results
 
 
-def score_folder(engine: Engine, folder: str, seen: SeenPhotos) -> Evaluation:
+def score_folder(engine: Engine, folder: str, seen: SeenPhotos, options: ScanOptions) -> Evaluation:
     findings, timed = Findings(), TimedEngine(engine)
-    labels = dict(scan_labelled_folder(folder, engine.classes, findings))
+    layout = scan_labelled_folder(folder, Layout(engine.classes, {}, engine.task.is_multi_label), findings, options)
+    labels = dict(layout.splits["test"])
     paths, read = list(labels), partial(read_and_identify, engine.preprocessing.view)
     decoded = ordered_map(read, chunks(paths, PHOTOS_A_JOB), min(core_count(), 8), repays_forking(paths))
     answers, identities = [], []
@@ -70,6 +73,9 @@ def score_folder(engine: Engine, folder: str, seen: SeenPhotos) -> Evaluation:
     check_readable(folder, paths, problems)
     findings.left_out += problems.items()
     paths = [path for path in paths if path not in problems]
-    scores = Scores(engine.classes, paths, np.array([labels[path] for path in paths]), np.concatenate(answers))
+    truth = layout.label_array([(path, labels[path]) for path in paths])
+    scores = engine.task.scores(engine.classes, paths, truth, np.concatenate(answers))
     is_seen = seen.contains(paths, np.array(identities, IDENTITY))
+    group_firsts = [first_in_group(paths, names) for names in layout.groups]
+    is_seen = np.any([is_seen, *(np.isin(firsts, firsts[is_seen]) for firsts in group_firsts)], axis=0)
     return Evaluation(scores.subset(~is_seen), scores.subset(is_seen), len(paths) / timed.seconds, findings)

@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from quickvit.analysis.metrics import Scores, describe_gap
 from quickvit.data.image import UnreadableImage
 from quickvit.data.preprocess import View
 from quickvit.files import write_text
 from quickvit.messages import UserError, notice, require
+from quickvit.metrics.multi_label import USUAL_CUTOFF, MultiLabelScores
+from quickvit.metrics.scores import Scores, describe_gap
+from quickvit.metrics.single_label import SingleLabelScores
 
 MISTAKES, ATTENTION_MAPS, MATRIX_CLASSES, CONFUSED_PAIRS = 24, 6, 100, 12
 THUMBNAIL_SIDE = 160
@@ -26,6 +28,7 @@ def write_report(
     scores: dict[str, Scores],
     view: View,
     temperature: float,
+    cutoffs: Sequence[float] | None,
     draw_attention: Callable[[np.ndarray], Image.Image] | None,
     summary: str,
     settings: dict[str, Any],
@@ -41,16 +44,11 @@ def write_report(
     whole_photo = View(THUMBNAIL_SIDE, None, view.value_range)
 
     def details(shown: Scores) -> dict[str, Any]:
-        confusions = shown.confusions()
         examples = np.linspace(0, len(shown.paths) - 1, min(ATTENTION_MAPS, len(shown.paths)), dtype=int).tolist()
-        by_class = zip(shown.classes, shown.support, shown.precision, shown.recall, strict=True)
         attention = draw_attention and _pictures(shown, examples, lambda photo: draw_attention(view.pixels(photo)))
-        return {
+        return _by_class(shown, cutoffs) | {
             "scores": shown,
             "calibration": _data_url("svg+xml", charts.calibration_chart(shown)),
-            "by_class": sorted(by_class, key=lambda row: np.nan_to_num(row[3], nan=2)),
-            "matrix": _matrix(confusions, shown.support),
-            "confused": [cell for cell in confusions if cell[0] != cell[1]][:CONFUSED_PAIRS],
             "mistakes": _pictures(shown, shown.confident_mistakes(MISTAKES), lambda p: whole_photo.decode(p).image),
             "attention": attention,
         }
@@ -60,7 +58,8 @@ def write_report(
         scores=scores,
         details={name: details(result) for name, result in scores.items()},
         gap=describe_gap(scores),
-        classes=next(iter(scores.values())).classes,
+        classes=(first := next(iter(scores.values()))).classes,
+        is_multi_label=isinstance(first, MultiLabelScores),
         temperature=temperature,
         curves=_data_url("svg+xml", charts.training_curves(history)) if len(history) > 1 else None,
         summary=summary,
@@ -68,6 +67,20 @@ def write_report(
     )
     write_text(path, page)
     notice(f"Wrote {path}.")
+
+
+def _by_class(scores: Scores, cutoffs: Sequence[float] | None) -> dict[str, Any]:
+    """A row for each class, the weakest first. Only single labels can be confused with each other."""
+    shares, more = {"Precision": scores.precision, "Recall": scores.recall}, {}
+    if isinstance(scores, MultiLabelScores):
+        shares = {"Cut-off": np.resize(cutoffs or USUAL_CUTOFF, len(scores.classes))} | shares
+        shares["Average precision"] = scores.average_precision
+    if isinstance(scores, SingleLabelScores):
+        confusions = scores.confusions()
+        confused = [cell for cell in confusions if cell[0] != cell[1]][:CONFUSED_PAIRS]
+        more = {"matrix": _matrix(confusions, scores.support), "confused": confused}
+    rows = zip(scores.classes, scores.support, np.column_stack(list(shares.values())), strict=True)
+    return {"columns": list(shares), "by_class": sorted(rows, key=lambda row: np.nan_to_num(row[2][-1], nan=2)), **more}
 
 
 def _matrix(confusions: list[tuple[int, int, int]], support: np.ndarray) -> dict[str, Any]:

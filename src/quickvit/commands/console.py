@@ -24,7 +24,7 @@ from quickvit.messages import (
     printable,
     suggestion,
 )
-from quickvit.settings import NEED_NO_TRAINING, TYPES, Switch
+from quickvit.settings import LISTS, NEED_NO_TRAINING, TYPES, Switch
 
 DEFAULT_WEIGHTS = "weights/best.pth"
 
@@ -71,7 +71,7 @@ class Parser(argparse.ArgumentParser):
             )
             help_text = lines.get(name, "").replace("%", "%%")
             flag = f"--{name.replace('_', '-')}"
-            options |= {"action": Collect} if name == "exclude" else {}
+            options |= {"action": Collect} if name in LISTS else {}
             group.add_argument(flag, default=argparse.SUPPRESS, metavar="X", help=help_text, **options)
 
 

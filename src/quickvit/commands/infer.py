@@ -16,7 +16,7 @@ from PIL import Image
 from quickvit.commands.console import Parser, model_changes
 from quickvit.data.findings import Findings
 from quickvit.data.image import UnreadableImage
-from quickvit.data.tree import photo_tree
+from quickvit.data.scan.tree import photo_tree
 from quickvit.files import atomic_write, write_csv
 from quickvit.inference.predictor import Classifier, Prediction
 from quickvit.messages import UserError, notice, printable
@@ -73,11 +73,13 @@ def find_photos(paths: list[str]) -> list[str]:
     return photos
 
 
-def print_text(top_k: int, result: Result) -> None:
-    if isinstance(result, Prediction):
-        print(printable(f"{result.path}: " + ", ".join(f"{name} {share:.1%}" for name, share in result.top(top_k))))
-    else:
-        notice(f"error: {result}")
+def print_text(classifier: Classifier, top_k: int, result: Result) -> None:
+    """The likeliest classes; or with several labels, all that apply."""
+    if not isinstance(result, Prediction):
+        return notice(f"error: {result}")
+    names = result.labels if classifier.engine.task.is_multi_label else [name for name, _ in result.top(top_k)]
+    answer = ", ".join(f"{name} {result.probabilities[name]:.1%}" for name in names)
+    return print(printable(f"{result.path}: {answer or 'no label'}"))
 
 
 def print_json(result: Result) -> None:
@@ -88,16 +90,17 @@ def print_json(result: Result) -> None:
 
 
 @contextmanager
-def csv_output(path: Path, ranks: int) -> Iterator[Output]:
+def csv_output(classifier: Classifier, top_k: int, path: Path) -> Iterator[Output]:
+    ranks, several = min(top_k, len(classifier.classes)), int(classifier.engine.task.is_multi_label)
     runners_up = [f"{column}_{rank}" for rank in range(2, ranks + 1) for column in ("label", "probability")]
-    with write_csv(path, ["path", "label", "probability", *runners_up, "error"]) as write_row:
+    with write_csv(path, ["path", "label", "probability", *runners_up, *["labels"] * several, "error"]) as write_row:
 
         def write(result: Result) -> None:
             if isinstance(result, Prediction):
                 cells = [cell for name, share in result.top(ranks) for cell in (name, f"{share:.6f}")]
-                write_row([str(result.path), *cells, ""])
+                write_row([str(result.path), *cells, *[";".join(result.labels)] * several, ""])
             else:
-                write_row([str(result.source), *[""] * 2 * ranks, result.reason])
+                write_row([str(result.source), *[""] * (2 * ranks + several), result.reason])
 
         yield write
 

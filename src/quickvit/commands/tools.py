@@ -8,7 +8,6 @@ from pathlib import Path
 
 from quickvit.commands.console import DEFAULT_WEIGHTS, Parser, model_changes
 from quickvit.messages import UserError, notice
-from quickvit.settings import exclude_patterns
 
 
 def make_parser(scripts: Path) -> Parser:
@@ -22,7 +21,10 @@ def make_parser(scripts: Path) -> Parser:
     command.set_defaults(run=download)
 
     command = commands.add_parser("evaluate", help="score a model on labelled photos, and write a report")
-    command.add_argument("folder", metavar="DIR", help="holds class folders")
+    command.add_argument("folder", metavar="DIR", help="holds class folders, or photos and a table; or the table")
+    command.add_argument("--labels", metavar="TABLE", help="a CSV of photos and their labels; default: one in DIR")
+    command.add_argument("--label-column", metavar="NAME", help="default: the one that holds the model's classes")
+    command.add_argument("--group", metavar="X", help="as for train.py: a group with a training photo is scored apart")
     command.add_model_options()
     command.add_argument("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
     command.add_argument("--json", action="store_true", help="print one JSON object")
@@ -47,6 +49,8 @@ def make_parser(scripts: Path) -> Parser:
     command = commands.add_parser("accelerate", help="make the fastest model within the accuracy that you can spare")
     command.add_argument("--weights", default=DEFAULT_WEIGHTS, metavar="FILE", help=f"default: {DEFAULT_WEIGHTS}")
     command.add_argument("--data-dir", metavar="DIR", help="default: the photos that it was trained on")
+    command.add_argument("--labels", metavar="TABLE", help="default: as it was trained")
+    command.add_argument("--label-column", metavar="NAME", help="default: as it was trained")
     command.add_argument("--max-loss", type=float, default=1.0, metavar="POINTS", help="of accuracy; default: 1")
     command.add_argument("--student", metavar="NAME", help="a smaller pretrained backbone to move to")
     command.add_argument("--out", type=Path, metavar="FILE", help="default: fast.pth beside the weights")
@@ -69,8 +73,11 @@ def evaluate(args: argparse.Namespace) -> None:
     from quickvit.analysis.evaluation import score_folder
     from quickvit.analysis.report import write_report
     from quickvit.commands.infer import load_classifier, painter
+    from quickvit.data.scan.layout import ScanOptions
     from quickvit.data.seen import PARTIAL_RECORD
 
+    if Path(args.folder).is_file():
+        args.labels, args.folder = args.folder, str(Path(args.folder).parent)
     weights = Path(args.weights)
     report = args.report or weights.with_name(f"{'evaluation' if weights.name == 'best.pth' else weights.name}.html")
     if report.suffix.lower() != ".html":
@@ -84,13 +91,13 @@ def evaluate(args: argparse.Namespace) -> None:
         from quickvit.training.past_run import with_seen_photos
 
         seen = with_seen_photos(Checkpoint.load(weights), weights).seen
-    fresh, trained_on, speed, findings = score_folder(engine, args.folder, seen)
+    fresh, trained_on, speed, findings = score_folder(engine, args.folder, seen, ScanOptions.of(vars(args)))
     scores = {name: part for name, part in ((args.folder, fresh), ("photos that it trained on", trained_on)) if part}
     lines = [f"{sum(len(part.labels) for part in scores.values()):,} photos in {args.folder}.", *findings.describe()]
     if not seen.is_complete:
         lines.append(PARTIAL_RECORD)
     if trained_on:
-        lines.append(f"Scored apart, since the model trained on them or on their twins: {trained_on}.")
+        lines.append(f"Scored apart, since the model trained on them or on their twins or groups: {trained_on}.")
     notice(summary := "\n".join(lines))
     if args.json:
         headline = fresh.as_dict() if fresh else dict.fromkeys(next(iter(scores.values())).as_dict()) | {"images": 0}
@@ -98,13 +105,13 @@ def evaluate(args: argparse.Namespace) -> None:
     else:
         print(f"{fresh}, {speed:,.1f} photos/s" if fresh else "No score: none of these photos is new to the model.")
     settings = {"weights": args.weights, **vars(engine.preprocessing)}
-    write_report(
-        report, scores, classifier.view, engine.temperature, painter(classifier, "attention"), summary, settings, []
-    )
+    paint = painter(classifier, "attention")
+    write_report(report, scores, classifier.view, engine.temperature, engine.task.cutoffs, paint, summary, settings, [])
 
 
 def export(args: argparse.Namespace) -> None:
     from quickvit.checkpoint import Checkpoint
+    from quickvit.data.scan.layout import ScanOptions
     from quickvit.export.model import export_model
     from quickvit.origin import stamp
     from quickvit.training.past_run import PastRun, with_seen_photos
@@ -118,8 +125,7 @@ def export(args: argparse.Namespace) -> None:
         raise UserError(f"--out is {out}. Give it a name that ends in .onnx, which is how infer.py knows it.")
     run = None if args.data_dir else PastRun.beside(weights, checkpoint.classes)
     data_dir = run.data_dir if run else args.data_dir
-    exclude = exclude_patterns(run.settings.get("exclude") if run else None)
-    agreement = export_model(checkpoint, args.kind, data_dir, exclude, out)
+    agreement = export_model(checkpoint, args.kind, data_dir, ScanOptions.of(run.settings if run else {}), out)
     print(f"{out}: {out.stat().st_size / 1e6:.1f} MB, {agreement}")
 
 

@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from quickvit.analysis.metrics import describe_gap
 from quickvit.analysis.pictures import attention_picture
 from quickvit.analysis.report import write_report
 from quickvit.commands.console import Parser
@@ -15,6 +14,7 @@ from quickvit.data.summary import summarise
 from quickvit.files import write_text
 from quickvit.inference.pytorch import Scorer
 from quickvit.messages import UserError, notice, require
+from quickvit.metrics.scores import describe_gap
 from quickvit.origin import made_files
 from quickvit.processes import ProcessGroup
 from quickvit.runtime import Runtime
@@ -88,6 +88,7 @@ def report_results(recorder: Recorder) -> None:
         scores,
         best.preprocessing.view,
         best.temperature,
+        best.task.cutoffs,
         partial(attention_picture, Scorer(best)),
         summarise(recorder.data),
         recorder.run.settings.flat(),

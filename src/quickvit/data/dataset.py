@@ -9,14 +9,17 @@ from torchvision.datasets import ImageFolder
 
 from quickvit.data.cache import Cache, Photos, digest
 from quickvit.data.findings import Findings, check_readable
-from quickvit.data.folder import Layout, Sample, scan_training_folder
+from quickvit.data.labels import class_counts, strata
 from quickvit.data.leaks import Found, has_most_classes, without_leaks
 from quickvit.data.preprocess import View
+from quickvit.data.scan.layout import Layout, Sample, ScanOptions
+from quickvit.data.scan.sources import scan_training_folder
 from quickvit.data.seen import SeenPhotos
 from quickvit.data.split import hold_out
 from quickvit.data.statistics import is_imbalanced, shared_value_range
 from quickvit.messages import UserError
-from quickvit.settings import DataSettings, exclude_patterns
+from quickvit.settings import DataSettings
+from quickvit.task import Task, task_for
 
 
 class PhotoFolder(ImageFolder):
@@ -34,12 +37,16 @@ class PhotoFolder(ImageFolder):
 
     @cached_property
     def class_counts(self) -> np.ndarray:
-        return np.bincount(self.labels, minlength=len(self.classes))
+        return class_counts(self.labels, len(self.classes))
+
+    @cached_property
+    def strata(self) -> np.ndarray:
+        return strata(self.labels)
 
     @property
     def balanced_chances(self) -> np.ndarray:
         """Each photo's chance in a draw that favours no class."""
-        chances = 1 / self.class_counts[self.labels]
+        chances = 1 / np.bincount(self.strata)[self.strata]
         return chances / chances.sum()
 
     def subset(self, indices: np.ndarray) -> "PhotoFolder":
@@ -78,7 +85,12 @@ class Datasets:
 
     @property
     def is_imbalanced(self) -> bool:
-        return is_imbalanced(self.train.class_counts)
+        """Never with several labels, whose score counts each class equally in any case."""
+        return not self.task.is_multi_label and is_imbalanced(self.train.class_counts)
+
+    @property
+    def task(self) -> Task:
+        return task_for(self.train.labels)
 
     @cached_property
     def signature(self) -> str:
@@ -93,15 +105,16 @@ def load_datasets(
     seed: int,
     seen: SeenPhotos | None = None,
     known_classes: list[str] | None = None,
+    in_name_order: bool = False,
 ) -> Datasets:
     """`seen` and `known_classes` are what the starting weights were trained on."""
     findings, seen = Findings(), seen or SeenPhotos()
-    layout = scan_training_folder(settings.data_dir, findings, exclude_patterns(settings.exclude))
+    layout = scan_training_folder(settings.data_dir, findings, ScanOptions.of(vars(settings)))
     cache = Cache(settings)
     keeps_range = bool(view.value_range) or layout.classes == known_classes  # as the weights learned them
     folders = _decode(layout, cache, view, keeps_range, settings.data_dir, findings)
     labels = np.concatenate([folder.labels for folder in folders.values()])
-    found = Found.relate([folder.photos for folder in folders.values()], labels, cache, seen)
+    found = Found.relate([folder.photos for folder in folders.values()], labels, layout.groups, cache, seen)
     ends = np.cumsum([len(folder) for folder in folders.values()])
     given = dict(zip(folders, np.split(np.arange(len(labels)), ends[:-1]), strict=True))  # indices into `found`
 
@@ -114,7 +127,10 @@ def load_datasets(
         splits = _own_split(splits.pop("train"), chosen["train"], found, cache, settings.val_fraction, seed) | splits
         share = len(splits["val"]) / len(chosen["train"])
         findings.remarks.append(f"There is no val folder to use, so {share:.0%} of the training photos are held out.")
-    splits["train"] = splits["train"].in_content_order()
+    if not in_name_order:
+        splits["train"] = splits["train"].in_content_order()
+    if not splits["val"].class_counts.any():
+        raise UserError("no val photo has a label, so nothing could be scored. Add some, or raise val_fraction.")
     findings.suspect += found.label_conflicts(layout.classes)
 
     # A scored photo that was left out would flatter a later `evaluate` just as much, so it counts as seen.
@@ -136,7 +152,7 @@ def _decode(
         )
         check_readable(name, [path for path, _ in samples], unreadable)
         problems.update(unreadable)
-        labels = np.array([label for path, label in samples if path not in unreadable], np.int64)
+        labels = layout.label_array([sample for sample in samples if sample[0] not in unreadable])
         return PhotoFolder(root, layout.classes, photos, labels)
 
     train = read("train", view)
@@ -155,14 +171,14 @@ def _own_split(
     """`rows` are the training folder's places in `found`."""
     groups = found.groups[rows]
     is_seen = np.isin(groups, groups[found.is_seen[rows]])
-    is_val = hold_out(train.labels, groups, found.digests[rows], is_seen, fraction, seed)
+    is_val = hold_out(train.strata, groups, found.digests[rows], is_seen, fraction, seed)
     if is_seen.any() and not has_most_classes(train.labels[is_val], train.labels):
         raise UserError(
             "too few classes have photos left for validation, since these weights were trained on the others. Add "
             "new photos of each class, or bring back the earlier val photos."
         )
     if not is_val.any():
-        raise UserError("no photo is left for validation. Each class needs at least two different photos.")
+        raise UserError("no photo is left for validation. Each class needs two different photos, in two groups.")
     val = train.subset(np.flatnonzero(is_val))
     if (view := val.photos.view).crop_fraction:  # a training frame holds the whole photo, so cut these again
         photos, problems = cache.photos("val", val.photos.paths, replace(view, whole_frame=False))

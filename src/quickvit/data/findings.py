@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from quickvit.data.walk import Folder
+from quickvit.data.scan.walk import Folder
 from quickvit.messages import UserError, printable
 
 SHOWN_FILES = 10
@@ -19,6 +19,14 @@ class Findings:
     suspect: list[tuple[str, str]] = field(default_factory=list)  # kept, but worth a look
     other_files: Counter[str] = field(default_factory=Counter)
     left_out_folders: dict[str, Folder] = field(default_factory=dict)  # what the folders in `left_out` hold
+    unused_rows: list[tuple[str, str]] = field(default_factory=list)  # a place in a table, and why
+    tables: list[str] = field(default_factory=list)  # files that may hold labels
+
+    def add(self, other: "Findings") -> None:
+        self.remarks += other.remarks
+        self.left_out += other.left_out
+        self.left_out_folders |= other.left_out_folders
+        self.unused_rows += other.unused_rows
 
     def leave_out_folder(self, folder: Folder, reason: str) -> None:
         self.left_out.append((folder.path, reason))
@@ -38,7 +46,8 @@ class Findings:
         if self.other_files:
             kinds = self.other_files.most_common(None if complete else SHOWN_FILES)
             lines.append(f"Not photos: {', '.join(f'{count:,} {extension}' for extension, count in kinds)}.")
-        for title, files in (("Left out", self.left_out), ("Kept, but worth a look", self.suspect)):
+        lists = {"Rows not used": self.unused_rows, "Left out": self.left_out, "Kept, but worth a look": self.suspect}
+        for title, files in lists.items():
             if files:
                 listed = files if complete else _condensed(files)
                 shown = listed if complete else listed[:SHOWN_FILES]

@@ -1,7 +1,6 @@
 """Finds the photos that would make a score flatter the model: copies, twins, and what its weights have seen."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +9,8 @@ from quickvit.data.duplicates import find_copies, join
 from quickvit.data.families import find_families
 from quickvit.data.findings import Findings
 from quickvit.data.identity import perceptual_hashes
+from quickvit.data.labels import class_counts, label_text
+from quickvit.data.scan.groups import first_in_group
 from quickvit.data.seen import SeenPhotos
 from quickvit.data.split import family_digests
 
@@ -28,22 +29,39 @@ class Found:
     groups: np.ndarray  # and of the first in its family
     twins: np.ndarray  # [P, 2] photos that are likely to show the same scene
     is_seen: np.ndarray
+    named_groups: list[dict[str, str]]  # the user's own, such as patients. Families hold whole ones
 
     @classmethod
-    def relate(cls, photos: list[Photos], labels: np.ndarray, cache: Cache, seen: SeenPhotos) -> "Found":
+    def relate(
+        cls, photos: list[Photos], labels: np.ndarray, named: list[dict[str, str]], cache: Cache, seen: SeenPhotos
+    ) -> "Found":
         paths = [path for part in photos for path in part.paths]
         digests = np.concatenate([part.facts["digest"] for part in photos])
         hashes = np.concatenate([perceptual_hashes(part.facts["grey"]) for part in photos])
-        originals, families = find_copies(photos, cache), find_families(photos, labels, cache)
+        # With several labels, a twin gives most of the answer away even if its labels differ a little.
+        classes = labels if labels.ndim == 1 else np.zeros(len(labels), np.int64)
+        originals, families = find_copies(photos, cache), find_families(photos, classes, cache)
         places = {path: index for index, path in enumerate(paths)}
         copies = np.array([places[originals.get(path, path)] for path in paths])
-        groups = join(families.groups, np.stack([np.arange(len(paths)), copies], axis=1))
+        groups = families.groups
+        for firsts in (copies, *(first_in_group(paths, names) for names in named)):
+            groups = join(groups, np.stack([np.arange(len(paths)), firsts], axis=1))
         is_seen = np.concatenate([seen.contains(part.paths, part.facts) for part in photos])
-        return cls(paths, labels, digests, hashes, copies, groups, families.twins, np.isin(copies, copies[is_seen]))
+        is_seen = np.isin(copies, copies[is_seen])
+        return cls(paths, labels, digests, hashes, copies, groups, families.twins, is_seen, named)
 
-    @cached_property
-    def family_names(self) -> np.ndarray:
-        return family_digests(self.groups, self.digests).view(np.uint64)
+    def family_names(self) -> list[str]:
+        """The name of one of the user's groups in each photo's family; or else a digest."""
+        families = self.groups.tolist()
+        own = [
+            (names[path], family)
+            for names in self.named_groups[:1]
+            for path, family in zip(self.paths, families, strict=True)
+            if path in names
+        ]
+        names = {family: name for name, family in sorted(own, reverse=True)}
+        digests = family_digests(self.groups, self.digests).view(np.uint64).tolist()
+        return [names.get(family) or f"g{digest:016x}" for family, digest in zip(families, digests, strict=True)]
 
     def copies_of(self, photos: np.ndarray, among: np.ndarray) -> dict[int, int]:
         """For each of the `among` that is a copy of one of the `photos`, that photo. Both are indices."""
@@ -56,22 +74,25 @@ class Found:
         pairs = np.concatenate([self.twins, self.twins[:, ::-1]])
         pairs = pairs[np.isin(pairs[:, 0], scored) & np.isin(pairs[:, 1], train)]
         reasons = {index: f"it looks like the training photo {self.paths[twin]}" for index, twin in pairs.tolist()}
+        trained = np.union1d(train, np.flatnonzero(self.is_seen))
+        for names in self.named_groups:
+            firsts = first_in_group(self.paths, names)
+            for index in scored[np.isin(firsts[scored], firsts[trained]) & ~self.is_seen[scored]].tolist():
+                reasons[index] = f"its group {names[self.paths[index]]} also has training photos"
         return dict.fromkeys(scored[self.is_seen[scored]].tolist(), WAS_SEEN) | reasons
 
     def label_conflicts(self, classes: list[str]) -> list[tuple[str, str]]:
-        conflicts = np.flatnonzero(self.labels != self.labels[self.copies])
-        return [
-            (
-                self.paths[i],
-                f"it is {classes[self.labels[i]]}, but its copy {self.paths[j]} is {classes[self.labels[j]]}",
-            )
-            for i, j in zip(conflicts.tolist(), self.copies[conflicts].tolist(), strict=True)
-        ]
+        def text(index: int) -> str:
+            return label_text(self.labels[index], classes) or "unlabelled"
+
+        conflicts = np.flatnonzero((self.labels != self.labels[self.copies]).reshape(len(self.paths), -1).any(axis=1))
+        pairs = zip(conflicts.tolist(), self.copies[conflicts].tolist(), strict=True)
+        return [(self.paths[i], f"it is {text(i)}, but its copy {self.paths[j]} is {text(j)}") for i, j in pairs]
 
 
 def has_most_classes(labels: np.ndarray, all_labels: np.ndarray) -> bool:
     """A val that lacks most classes would reward a model for ignoring them."""
-    return 2 * len(np.unique(labels)) > len(np.unique(all_labels))
+    return bool(2 * np.count_nonzero(class_counts(labels)) > np.count_nonzero(class_counts(all_labels)))
 
 
 def without_leaks(found: Found, given: dict[str, np.ndarray], findings: Findings) -> dict[str, np.ndarray]:
@@ -91,7 +112,7 @@ def without_leaks(found: Found, given: dict[str, np.ndarray], findings: Findings
             findings.left_out += [(found.paths[index], reason) for index, reason in sorted(flattering.items())]
             findings.remarks.append(
                 f"The {name} score leaves out {len(flattering):,} of {len(rows):,} photos. The model trains on them or "
-                "on their twins, so they would flatter it."
+                f"on their twins{' or groups' * bool(found.named_groups)}, so they would flatter it."
             )
         left = np.setdiff1d(rows, list(flattering))
         if len(left) and (name == "test" or has_most_classes(found.labels[left], found.labels[rows])):

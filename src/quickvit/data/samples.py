@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from quickvit.data.augment import augment, draw_augmentations
 from quickvit.data.dataset import PhotoFolder
+from quickvit.data.labels import label_text
 from quickvit.data.normalise import Normalise, to_image
 from quickvit.data.preprocess import Preprocessing
 from quickvit.files import atomic_write
@@ -34,8 +35,9 @@ def save_samples(
     images = augment(torch.from_numpy(frames), torch.from_numpy(augmentations), train.photos.view.image_size)
     images = Normalise(preprocessing).reduce(images)
 
-    labels = train.labels[chosen].tolist()
-    captions = {label: _caption(label, printable(train.classes[label])) for label in sorted(set(labels))}
+    labels = [printable(label_text(label, train.classes)) or "no label" for label in train.labels[chosen]]
+    numbers = [label_text(label, list(map(str, range(len(train.classes))))) for label in train.labels[chosen]]
+    captions = {label: _caption(number, label) for number, label in sorted(set(zip(numbers, labels, strict=True)))}
     width, height = TILE + GAP, TILE + CAPTION
     sheet = Image.new("RGB", (GRID * width + GAP, GRID * height + GAP), "white")
     for place, (image, label) in enumerate(zip(images, labels, strict=True)):
@@ -46,10 +48,10 @@ def save_samples(
         sheet.save(file, "PNG", compress_level=1)
 
 
-def _caption(label: int, name: str) -> Image.Image:
+def _caption(number: str, name: str) -> Image.Image:
     if not (font := font_for(name)):
-        notice(f"No installed font can draw {name}, so samples.png calls it class {label}. Noto Sans CJK has many.")
-        name, font = f"class {label}", ImageFont.load_default(FONT_SIZE)
+        notice(f"No installed font can draw {name}, so samples.png calls it class {number}. Noto Sans CJK has many.")
+        name, font = f"class {number}", ImageFont.load_default(FONT_SIZE)
     caption = Image.new("RGB", (TILE, CAPTION), "white")
     ImageDraw.Draw(caption).text((0, 2), name, "black", font)
     return caption

@@ -30,6 +30,12 @@ def summarise(data: Datasets, complete: bool = False) -> str:
     lines.append(f"Native sizes: {median} typical, from {smallest} to {largest}.")
     if (image_size := data.train.photos.view.image_size) >= max(LARGE_IMAGE, 2 * np.median(sizes.min(axis=1))):
         lines.append(f"Most photos are far smaller than image_size {image_size}. A smaller one would train faster.")
+    if data.task.is_multi_label:
+        each = data.train.labels.sum(axis=1)
+        lines.append(
+            f"A training photo has {each.mean():.1f} labels on average, and {(each == 0).sum():,} have none. "
+            "Mean average precision picks best.pth."
+        )
     if data.is_imbalanced:
         lines.append(
             f"The classes are imbalanced: class {data.classes[counts.argmin()]} has {counts.min():,} training photos, "

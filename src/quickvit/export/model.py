@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from quickvit.checkpoint import Checkpoint
+from quickvit.data.scan.layout import ScanOptions
 from quickvit.export.photos import sample_photos
 from quickvit.export.quantise import quantise
 from quickvit.files import atomic_write
@@ -29,14 +30,14 @@ AGREEING_SHARE = 0.75
 MAX_SHIFT = 0.05  # of the probability, in the mean over the photos
 
 
-def export_model(checkpoint: Checkpoint, kind: str, data_dir: str | None, exclude: list[str], out: Path) -> str:
+def export_model(checkpoint: Checkpoint, kind: str, data_dir: str | None, options: ScanOptions, out: Path) -> str:
     """`kind` is fp32, fp16 or int8. Returns a sentence on how well the file agrees with PyTorch."""
     packages = "onnx onnxruntime onnxscript"
     for package in packages.split():
         require(package, "export", install=packages)
     view = checkpoint.preprocessing.view
     seen = checkpoint.seen
-    photos, others = sample_photos(data_dir, exclude, view, seen, PHOTOS[kind]) if data_dir else ([], [])
+    photos, others = sample_photos(data_dir, options, view, seen, PHOTOS[kind]) if data_dir else ([], [])
     calibration = None
     if kind == "int8":
         lent = max(0, (len(photos) - len(others)) // 2)  # where the folder has few others, it is shared evenly
@@ -102,6 +103,7 @@ def _serialise(model: Any, checkpoint: Checkpoint) -> bytes:
         "preprocessing": asdict(checkpoint.preprocessing),
         "view": "centre_crop" if checkpoint.preprocessing.crop_fraction else "whole",
         "temperature": checkpoint.temperature,
+        "cutoffs": checkpoint.task.stored_cutoffs,
         "made_from": checkpoint.made_from,
     }
     model.metadata_props.add(key=METADATA_KEY, value=json.dumps(metadata))
@@ -129,9 +131,9 @@ def _check(contents: bytes, checkpoint: Checkpoint, pixels: np.ndarray, kind: st
             f"the exported model's probabilities differ from PyTorch's by {found:.1e}, which is over "
             f"{MAX_GAP[kind]:.0e}, so it was not written. Use the .pth, or another precision."
         )
-    if not (shift := gaps.sum(axis=1).mean() / 2) <= MAX_SHIFT:
+    if not (shift := (gaps.sum(axis=1) / (singly + expected).sum(axis=1).clip(min=2)).mean()) <= MAX_SHIFT:
         raise UserError(f"{kind} moves this model's probabilities by {shift:.1%}, so it was not written. Use the .pth.")
     if kind != "int8":
         return f"probabilities within {gaps.max():.1e} of PyTorch's"
-    same = (singly.argmax(axis=1) == expected.argmax(axis=1)).mean()
+    same = (checkpoint.task.applies(singly) == checkpoint.task.applies(expected)).all(axis=1).mean()
     return f"the same label as PyTorch for {same:.1%}, and probabilities moved by {shift:.2%},"

@@ -8,26 +8,27 @@ import numpy as np
 
 from quickvit.analysis.evaluation import read_and_identify
 from quickvit.data.findings import Findings
-from quickvit.data.folder import scan_training_folder
 from quickvit.data.identity import IDENTITY, file_digest
 from quickvit.data.image import UnreadableImage
 from quickvit.data.preprocess import View
+from quickvit.data.scan.layout import ScanOptions
+from quickvit.data.scan.sources import scan_training_folder
+from quickvit.data.scan.tree import photo_tree
 from quickvit.data.seen import SeenPhotos
-from quickvit.data.tree import photo_tree
 from quickvit.messages import UserError
 
 MAX_TRIES = 20  # for each photo that is wanted
 
 
 def sample_photos(
-    data_dir: str, exclude: list[str], view: View, seen: SeenPhotos, count: int
+    data_dir: str, options: ScanOptions, view: View, seen: SeenPhotos, count: int
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Up to `count` photos that the model has never trained on, and up to `count` others. Test is left alone."""
     try:
-        layout = scan_training_folder(data_dir, Findings(), exclude)
+        layout = scan_training_folder(data_dir, Findings(), options)
         splits = [[path for path, _ in layout.splits.get(name, [])] for name in ("val", "train")]
     except UserError:
-        splits = [list(photo_tree(data_dir, Findings(), exclude).all_photos())]
+        splits = [list(photo_tree(data_dir, Findings(), options.exclude).all_photos())]
     paths = [path for split in splits for path in random.Random(0).sample(split, len(split))]
     fresh: list[np.ndarray] = []
     others: list[np.ndarray] = []

@@ -20,7 +20,7 @@ class CascadeEngine:
     def __init__(self, checkpoint: Checkpoint, device: str) -> None:
         self.first, self.second = (TorchEngine(stage, device) for stage in checkpoint.stages)
         self.threshold = checkpoint.threshold or 0.0
-        self.classes, self.preprocessing = checkpoint.classes, checkpoint.preprocessing
+        self.classes, self.preprocessing, self.task = checkpoint.classes, checkpoint.preprocessing, checkpoint.task
         self.temperature, self.place, self.seen = checkpoint.temperature, self.first.place, checkpoint.seen
         self.batch_size = max(MIN_BATCH, self.first.batch_size)
 

@@ -11,6 +11,7 @@ from quickvit.data.parallel import core_count, ordered_map
 from quickvit.data.preprocess import Preprocessing
 from quickvit.data.seen import SeenPhotos
 from quickvit.messages import UserError, is_out_of_ram, notice, require
+from quickvit.task import stored_task
 
 FORMAT_VERSION = 2
 METADATA_KEY, SEEN_KEY = "quickvit", "quickvit_seen"
@@ -52,6 +53,7 @@ class OnnxEngine:
             self.classes: list[str] = metadata["classes"]
             self.preprocessing = Preprocessing.from_dict(metadata["preprocessing"])
             self.temperature: float = metadata["temperature"]
+            self.task = stored_task(metadata.get("cutoffs"))
             self.made_from: str | None = metadata.get("made_from")
         except (KeyError, ValueError, TypeError) as error:
             raise UserError(f"{name} is not from quickvit: it has no class names. Use tools.py export.") from error

@@ -18,6 +18,7 @@ from quickvit.data.seen import SeenPhotos
 from quickvit.messages import UserError
 from quickvit.origin import warn_if_outdated
 from quickvit.settings import checked
+from quickvit.task import Task
 
 # Decoded at a time: fewer than a batch, so that a small folder of large photos still uses every core.
 PHOTOS_FOR_A_THREAD, PHOTOS_FOR_A_PROCESS = 4, 32
@@ -28,6 +29,7 @@ class Engine(Protocol):
     classes: list[str]
     preprocessing: Preprocessing
     temperature: float
+    task: Task
     batch_size: int
     place: str  # the device, for people to read
 
@@ -41,10 +43,11 @@ class Engine(Protocol):
 
 @dataclass(frozen=True)
 class Prediction:
-    label: str
+    label: str  # the likeliest class
     probability: float
     probabilities: dict[str, float] = field(repr=False)  # for every class, in the model's order
     path: str | None = None  # None for a Pillow image
+    labels: list[str] = field(default_factory=list)  # the classes that apply, the likeliest first; there may be none
 
     def top(self, count: int) -> list[tuple[str, float]]:
         return sorted(self.probabilities.items(), key=lambda item: -item[1])[:count]
@@ -158,4 +161,6 @@ class Classifier:
     def _prediction(self, path: str | None, probabilities: np.ndarray) -> Prediction:
         best = int(probabilities.argmax())
         by_class = dict(zip(self.classes, probabilities.tolist(), strict=True))
-        return Prediction(self.classes[best], float(probabilities[best]), by_class, path)
+        labels = [self.classes[label] for label in np.flatnonzero(self.engine.task.applies(probabilities[None]))]
+        labels.sort(key=lambda name: -by_class[name])
+        return Prediction(self.classes[best], float(probabilities[best]), by_class, path, labels)

@@ -30,12 +30,12 @@ class Scorer(nn.Module):
         super().__init__()
         self.normalise = Normalise(checkpoint.preprocessing)
         self.model = checkpoint.build_model()
-        self.temperature = checkpoint.temperature
+        self.temperature, self.task = checkpoint.temperature, checkpoint.task
         self.eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
         images = self.normalise(channels_first(pixels)).to(self.model.pos_embed.dtype)
-        return (self.model(images).float() / self.temperature).softmax(dim=1)
+        return self.task.probabilities(self.model(images).float() / self.temperature)
 
 
 class Captured(NamedTuple):
@@ -54,7 +54,7 @@ class Captured(NamedTuple):
 class TorchEngine:
     def __init__(self, checkpoint: Checkpoint, device: str) -> None:
         self.classes, self.preprocessing = checkpoint.classes, checkpoint.preprocessing
-        self.temperature, self.seen = checkpoint.temperature, checkpoint.seen
+        self.temperature, self.task, self.seen = checkpoint.temperature, checkpoint.task, checkpoint.seen
         self.device = choose_device(device)
         self.place = str(self.device)
         self.limit = BatchLimit(min(256, photos_to_score(self.device, checkpoint.architecture.kept_patches)))

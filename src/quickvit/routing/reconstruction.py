@@ -12,6 +12,7 @@ from quickvit.model.position import wave_positions
 from quickvit.model.tokens.reduced import ReducedViT
 from quickvit.model.vit import VisionTransformer
 from quickvit.settings import TrainingSettings
+from quickvit.task import Task
 from quickvit.training.batches import LabelledBatch
 from quickvit.training.objective import Objective
 from quickvit.training.schedule import cosine_fall
@@ -26,8 +27,10 @@ class MaeObjective(Objective):
 
     decoder: "Decoder"
 
-    def __init__(self, model: VisionTransformer, settings: TrainingSettings, shares: np.ndarray | None = None) -> None:
-        super().__init__(model, settings, shares)
+    def __init__(
+        self, model: VisionTransformer, task: Task, settings: TrainingSettings, shares: np.ndarray | None = None
+    ) -> None:
+        super().__init__(model, task, settings, shares)
         self.decoder, self.first_weight = Decoder(model.architecture), settings.mae_weight
         # A tensor, since a CUDA graph would freeze a number, and the compiler would start again for each new one.
         self.mae_weight = nn.Buffer(torch.tensor(self.first_weight))

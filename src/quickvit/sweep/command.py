@@ -52,6 +52,8 @@ def run_sweep(args: argparse.Namespace) -> None:
 
     check_folders(base.data, folder.parent)
     data = datasets_for(base, shapes[BASELINE].image_size, start)
+    if data.task.is_multi_label:
+        raise UserError("a sweep compares accuracy photo by photo, so it needs one label a photo. Try accelerate.")
     if "test" not in data.splits and any(v.training.seed != base.training.seed for v in variants.values()):
         raise UserError("another seed can hold out other photos, so comparing seeds needs a test folder. Add one.")
     record: dict[str, Any] = {"settings": base.flat(), "photos": data.signature, "variants": list(folders)[1:]}

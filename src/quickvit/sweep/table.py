@@ -4,11 +4,11 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from quickvit.analysis.metrics import change_interval
 from quickvit.analysis.speed import photos_per_second
 from quickvit.analysis.tradeoff import Point, markdown_table, with_interval, write_plot
 from quickvit.checkpoint import Checkpoint
 from quickvit.files import write_csv, write_text
+from quickvit.metrics.intervals import change_interval
 from quickvit.model.cost import multiply_adds
 from quickvit.sweep.variants import BASELINE
 

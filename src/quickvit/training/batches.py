@@ -54,7 +54,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class LabelledBatch(Batch):
-    labels: Tensor  # [B]
+    labels: Tensor  # [B]; or with several labels a photo, [B, classes]
 
 
 class Augment(nn.Module):
@@ -70,7 +70,8 @@ class Augment(nn.Module):
 
 def class_shares(train: PhotoFolder, settings: Settings) -> np.ndarray | None:
     """Each class's share of an epoch under a balanced loss, which samples halfway to equal shares. Else None."""
-    if settings.data.rebalance or not (settings.training.balanced_loss and is_imbalanced(train.class_counts)):
+    is_needed = train.labels.ndim == 1 and is_imbalanced(train.class_counts)
+    if settings.data.rebalance or not (settings.training.balanced_loss and is_needed):
         return None
     return np.sqrt(train.class_counts) / np.sqrt(train.class_counts).sum()
 

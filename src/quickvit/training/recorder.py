@@ -5,18 +5,17 @@ import time
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from quickvit.analysis.calibration import fit_temperature
-from quickvit.analysis.metrics import Scores
 from quickvit.checkpoint import Checkpoint, load_weights
 from quickvit.messages import UserError, first_line, notice
+from quickvit.metrics.scores import Scores
+from quickvit.training.calibration import calibrate
 from quickvit.training.objective import Objective
 from quickvit.training.run import Run
 from quickvit.training.schedule import Schedule
-from quickvit.training.state import EpochRecord, Progress, TrainingState
+from quickvit.training.state import Progress, TrainingState
 from quickvit.training.validation import Validator
 
 CHANCE_ERRORS = 2  # standard errors
@@ -78,21 +77,14 @@ class Recorder:
         progress, line = self.progress, f"epoch {epoch}/{self.schedule.last_epoch}  train loss {train_loss:.3f}"
         if val_logits is not None:
             val, val_loss = self.keep_if_best(epoch, val_logits)
+            figures = {f"val_{name}": value for name, value in val.figures().items()}
             progress.history.append(
-                EpochRecord(
-                    epoch=epoch,
-                    train_loss=train_loss,
-                    val_loss=val_loss,
-                    val_accuracy=val.accuracy,
-                    val_balanced_accuracy=val.balanced_accuracy,
-                    val_images=len(val.labels),
-                    lr=lr,
-                    images_per_second=speed,
-                )
+                {"epoch": epoch, "train_loss": train_loss, "val_loss": val_loss, **figures}
+                | {"val_images": len(val.labels), "lr": lr, "images_per_second": speed}
             )
-            balanced = f" (balanced {val.balanced_accuracy:.1%})" if self.data.is_imbalanced else ""
-            accuracy = f"val accuracy {val.accuracy:.1%}{balanced}"
-            line = f"{line}  val loss {val_loss:.3f}  {accuracy}" if epoch else accuracy
+            balanced = f" (balanced {val.headline(is_balanced=True)[0]:.1%})" if self.data.is_imbalanced else ""
+            score = f"val {val.measure} {val.score:.1%}{balanced}"
+            line = f"{line}  val loss {val_loss:.3f}  {score}" if epoch else score
         progress.epoch, progress.seen, progress.loss_sum, progress.seconds = epoch + 1, 0, 0.0, 0.0
         if val_logits is not None:
             self.save_last()
@@ -106,24 +98,24 @@ class Recorder:
         score, val = self._score(val_logits)
         if self.run.runtime.processes.from_main(lambda: score > self.progress.best or self._is_as_good(epoch, val)):
             self.progress.best, self.progress.best_epoch, self.best_val_logits = score, epoch, val_logits
-            temperature = fit_temperature(val_logits, torch.from_numpy(val.labels))
-            self.run.outputs.save("best.pth", replace(self._checkpoint(), temperature=temperature))
+            temperature, task = calibrate(val_logits, torch.from_numpy(val.labels))
+            self.run.outputs.save("best.pth", replace(self._checkpoint(), temperature=temperature, task=task))
         return val, -score[1]
 
     def _is_as_good(self, epoch: int, val: Scores) -> bool:
         """In a short retraining, later weights are nearly always better. A small val must not overrule that by luck."""
         if not (self.schedule.settings.retrains and epoch > self.progress.best_epoch):
             return False
-        name = "val_balanced_accuracy" if self.data.is_imbalanced else "val_accuracy"
-        highest = max([self.progress.best[0], *(row[name] for row in self.progress.history)])  # type: ignore[literal-required]
-        score, error = val.headline(self.data.is_imbalanced)
-        return score >= highest - CHANCE_ERRORS * error
+        is_balanced = self.data.is_imbalanced
+        name = "val_balanced_accuracy" if is_balanced else f"val_{val.measure.replace(' ', '_')}"
+        highest = max([self.progress.best[0], *(row[name] for row in self.progress.history)])
+        return val.headline(is_balanced)[0] >= highest - CHANCE_ERRORS * val.standard_error(is_balanced)
 
     def _score(self, val_logits: Tensor) -> tuple[list[float], Scores]:
-        """What the epochs compete on: the accuracy, and minus the loss to break ties."""
+        """What the epochs compete on: the score, and minus the loss to break ties."""
         self.stop_unless(is_finite=bool(val_logits.isfinite().all()))
-        val = self.validator.scores("val", val_logits)
-        loss = F.cross_entropy(val_logits, torch.from_numpy(val.labels)).item()
+        val = self.validator.scores("val", val_logits, self.data.task)
+        loss = self.data.task.loss(val_logits, torch.from_numpy(val.labels)).mean().item()
         return [val.headline(self.data.is_imbalanced)[0], -loss], val
 
     @property
@@ -156,9 +148,10 @@ class Recorder:
         best = self.run.outputs.load("best.pth")
         load_weights(validator.model, best.model)
         logits = validator.logits("val") if self.best_val_logits is None else self.best_val_logits
-        scores = {"val": validator.scores("val", logits / best.temperature, max(1, len(self.progress.history)))}
+        candidates = max(1, len(self.progress.history))
+        scores = {"val": validator.scores("val", logits / best.temperature, best.task, candidates)}
         if "test" in self.data.splits:
-            scores["test"] = validator.scores("test", validator.logits("test") / best.temperature)
+            scores["test"] = validator.scores("test", validator.logits("test") / best.temperature, best.task)
         return best, scores
 
     def _checkpoint(self) -> Checkpoint:
@@ -166,9 +159,8 @@ class Recorder:
         weights = dict(model.state_dict())
         norm = get_total_norm([value for value in weights.values() if value.is_floating_point()])
         self.stop_unless(is_finite=bool(norm.isfinite()))
-        return Checkpoint(
-            model.architecture, self.data.classes, self.validator.preprocessing, weights, seen=self.data.seen
-        )
+        data, preprocessing = self.data, self.validator.preprocessing
+        return Checkpoint(model.architecture, data.classes, preprocessing, weights, seen=data.seen, task=data.task)
 
     def stop_unless(self, is_finite: bool) -> None:
         if not is_finite:

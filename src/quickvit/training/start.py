@@ -49,19 +49,21 @@ def keeping_the_view(settings: Settings, start: Checkpoint | None) -> Settings:
     return settings.settled(kept)
 
 
-def datasets_for(settings: Settings, image_size: int, start: Checkpoint | None) -> Datasets:
+def datasets_for(
+    settings: Settings, image_size: int, start: Checkpoint | None, in_name_order: bool = False
+) -> Datasets:
     if (source_size := settings.view.drop_rows_from or image_size) < image_size:
         raise UserError(f"drop_rows_from is {source_size}, which is under image_size {image_size}. Raise it.")
     view = View(source_size, settings.view.crop_fraction)
     if not start:
         return load_datasets(settings.data, view, settings.training.seed)
     view = replace(view, value_range=start.preprocessing.value_range)
-    return load_datasets(settings.data, view, settings.training.seed, start.seen, start.classes)
+    return load_datasets(settings.data, view, settings.training.seed, start.seen, start.classes, in_name_order)
 
 
 def load_data(run: Run, image_size: int, start: Checkpoint | None) -> Datasets:
     settings = run.settings
-    data = datasets_for(settings, image_size, start)
+    data = datasets_for(settings, image_size, start, bool(run.state and run.state.progress.in_name_order))
     notice(summarise(data))
     if (
         data.is_imbalanced
@@ -76,6 +78,8 @@ def load_data(run: Run, image_size: int, start: Checkpoint | None) -> Datasets:
     if run.resumed and run.state:
         if changed := sorted(set(run.resumed.classes) ^ set(data.classes)):
             raise UserError(f"cannot resume: the classes have changed ({', '.join(changed[:10])}). Drop --resume.")
+        if run.resumed.task.is_multi_label != data.task.is_multi_label:
+            raise UserError("cannot resume: the photos have changed between one label and several. Drop --resume.")
         if run.state.data not in (None, data.signature):
             notice("The photos have changed since this run began, so its epochs are not strictly comparable.")
     return data
@@ -84,9 +88,9 @@ def load_data(run: Run, image_size: int, start: Checkpoint | None) -> Datasets:
 def choosing_the_flip(settings: Settings, data: Datasets) -> Settings:
     if settings.view.flip is not None or not settings.training.epochs:
         return settings
-    if not (pair := mirrored_classes(data.train.photos, data.train.labels)):
+    if not (pair := mirrored_classes(data.train.photos, data.train.strata)):
         return settings
-    first, second = (data.classes[label] for label in pair)
+    first, second = ([*data.classes, "no label"][label] for label in pair)
     notice(f"Classes {first} and {second} look like mirror images of each other, so training does not flip photos.")
     return settings.settled({"flip": False})
 
@@ -125,16 +129,19 @@ def make_model(
     freeze(model, frozen_blocks)
     if architecture.drops_patches and training.patch_dropout:
         notice("patch_dropout is off, since this model already leaves patches out.")
+    needs_new_head = not start or (start.classes, start.task.is_multi_label) != (data.classes, data.task.is_multi_label)
     if start:
         fresh_router = {name: value for name, value in model.state_dict().items() if name.startswith("router.")}
         weights = fresh_router | (start if fresh_router else start.plain()).at_size(architecture.image_size).model
-        if start.classes != data.classes:
+        if needs_new_head:
             if not (training.epochs or training.linear_fit):
                 raise UserError("epochs is 0, but these classes need a new head. Use 1 or more, or --linear-fit.")
             weights |= {f"head.{name}": torch.zeros_like(value) for name, value in model.head.state_dict().items()}
         load_weights(model, weights)
     elif len(data.train) < FEW_PHOTOS_A_CLASS * len(data.classes):
         notice("That is few photos to learn from scratch: --preset probe or --preset finetune should do far better.")
+    if needs_new_head and data.task.is_multi_label:  # or the first updates would only learn that most labels are rare
+        model.head.bias.detach().copy_(torch.from_numpy((data.train.class_counts + 1) / (len(data.train) + 2)).logit())
     notice(
         f"Model: {settings.model.pretrained or 'from scratch'}, "
         f"{architecture.depth} blocks of width {architecture.embed_dim}, "

@@ -1,7 +1,7 @@
 """All that last.pth holds beside the model, so that a run can go on exactly where it stopped."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, TypedDict
+from typing import Any
 
 from torch import Tensor
 
@@ -9,18 +9,7 @@ from quickvit.checkpoint import Checkpoint
 from quickvit.messages import UserError, first_line
 from quickvit.settings import Overrides
 
-
-class EpochRecord(TypedDict):
-    """One line of metrics.jsonl."""
-
-    epoch: int
-    train_loss: float
-    val_loss: float
-    val_accuracy: float
-    val_balanced_accuracy: float
-    val_images: int
-    lr: float
-    images_per_second: float
+EpochRecord = dict[str, Any]  # one line of metrics.jsonl
 
 
 @dataclass
@@ -33,6 +22,7 @@ class Progress:
     best: list[float] = field(default_factory=list)  # best.pth's val score, and minus its val loss to break ties
     best_epoch: int = 0
     is_paced: bool = False  # its epochs have been fitted to its minutes
+    in_name_order: bool = False  # its epochs shuffle the photos as listed by name, and not by content
     router_overlap: float | None = None  # with its teacher, once it has been distilled
     history: list[EpochRecord] = field(default_factory=list)
 

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quickvit.analysis.metrics import Scores
 from quickvit.data.augment import augment, centre_crops
 from quickvit.data.dataset import Datasets
 from quickvit.data.loader import Loader, in_batches
@@ -16,9 +15,11 @@ from quickvit.data.normalise import Normalise, channels_first
 from quickvit.data.preprocess import Preprocessing
 from quickvit.memory import BatchLimit
 from quickvit.messages import progress_bar
+from quickvit.metrics.scores import Scores
 from quickvit.model.kernels import any_shape_attention
 from quickvit.model.vit import VisionTransformer
 from quickvit.runtime import Runtime, photos_to_score
+from quickvit.task import Task
 from quickvit.training.run import Run
 
 
@@ -91,6 +92,6 @@ class Validator:
     def logits(self, split: str) -> Tensor:
         return self.run(self.model, split)
 
-    def scores(self, split: str, logits: Tensor, candidates: int = 1) -> Scores:
-        folder = self.data.splits[split]
-        return Scores(folder.classes, folder.photos.paths, folder.labels, logits.softmax(dim=1).numpy(), candidates)
+    def scores(self, split: str, logits: Tensor, task: Task, candidates: int = 1) -> Scores:
+        folder, probabilities = self.data.splits[split], task.probabilities(logits).numpy()
+        return task.scores(folder.classes, folder.photos.paths, folder.labels, probabilities, candidates)

@@ -9,13 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from quickvit.analysis.calibration import fit_temperature
 from quickvit.messages import is_out_of_memory, notice
+from quickvit.task import task_for
+from quickvit.training.calibration import fit_temperature
 from quickvit.training.recorder import Recorder
 from quickvit.training.validation import Validator
 from quickvit.transfer.discriminant import Discriminant
 
 PENALTIES = (300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3)  # on the squared weights, against the summed loss
+MULTI_LABEL_PENALTIES = (3000.0, 1000.0, *PENALTIES)  # a label with few photos overfits sooner
 PATIENCE = 2  # weaker penalties to try after the best so far
 SHRINKAGES = (0.1, 0.3, 1.0, 3.0)
 MIN_PHOTOS_A_CLASS = 8  # on average; with fewer, logistic regression is slow, and loses to the discriminant
@@ -38,10 +40,11 @@ def linear_probe(validator: Validator, recorder: Recorder) -> None:
     training = recorder.run.settings.training
     fit_head(model.head, (features, labels), (val_features, val_labels), data.is_imbalanced, quick=training.retrains)
     weight, bias = model.head.weight.detach().cpu(), model.head.bias.detach().cpu()
-    train_loss = F.cross_entropy(F.linear(features, weight, bias), labels).item()
+    train_loss = data.task.loss(F.linear(features, weight, bias), labels).mean().item()
     val_logits = F.linear(val_features, weight, bias)
     recorder.keep_if_best(0, val_logits)
-    if training.epochs and training.label_smoothing:  # a head that is already sure leaves the backbone little to learn
+    # A head that is already sure leaves the backbone little to learn. A multi-label head is seldom sure.
+    if training.epochs and training.label_smoothing and not data.task.is_multi_label:
         for parameter in model.head.parameters():
             parameter.detach().mul_(SOFTENING)
     recorder.end_epoch(0, train_loss, 0.0, speed, val_logits)
@@ -54,7 +57,7 @@ def fit_head(
     balance_classes: bool,
     quick: bool = False,
 ) -> None:
-    """`train` and `val` are each [N, D] features and [N] labels. Training labels may be [N, classes] probabilities."""
+    """`train` and `val` are each [N, D] features and their labels. Training labels may be probabilities."""
 
     @torch.no_grad()
     def fit_on(device: torch.device) -> None:
@@ -85,7 +88,7 @@ class Fitting:
     class_weights: Tensor | None
 
     def best(self, quick: bool) -> Head:
-        if self.labels.is_floating_point():
+        if self.labels.ndim == 2:
             return _least_loss(*self.regressions())
         if quick or len(self.labels) < MIN_PHOTOS_A_CLASS * self.classes:
             return _least_loss(*self.discriminants())
@@ -98,8 +101,14 @@ class Fitting:
         """At its best temperature, since a strong penalty makes a good head look unsure."""
         logits = F.linear(self.val_features, weight, bias)
         temperature = fit_temperature(logits, self.val_labels)
-        val_loss = F.cross_entropy(logits / temperature, self.val_labels, self.class_weights).item()
+        val_loss = self._mean_loss(logits / temperature, self.val_labels).item()
         return Head(weight / temperature, bias / temperature, val_loss)
+
+    def _mean_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        losses = task_for(self.val_labels).loss(logits, labels)
+        if self.class_weights is None:
+            return losses.mean()
+        return losses @ self.class_weights[labels] / self.class_weights[labels].sum()
 
     def discriminants(self) -> Iterator[Head]:
         discriminant = Discriminant(self.features.cpu(), self.labels.cpu(), self.classes)
@@ -111,7 +120,7 @@ class Fitting:
         weight = self.features.new_zeros(self.classes, self.features.shape[1], requires_grad=True)
         bias = self.features.new_zeros(self.classes, requires_grad=True)
         heads: list[Head] = []
-        for penalty in PENALTIES:
+        for penalty in MULTI_LABEL_PENALTIES if task_for(self.val_labels).is_multi_label else PENALTIES:
             self._regress(weight, bias, penalty)
             heads.append(self.scored(weight, bias))
             if len(heads) > PATIENCE and heads[-1 - PATIENCE] is _least_loss(*heads):
@@ -121,7 +130,7 @@ class Fitting:
     def _regress(self, weight: Tensor, bias: Tensor, penalty: float) -> None:
         def loss() -> Tensor:
             weight.grad = bias.grad = None
-            value = F.cross_entropy(F.linear(self.features, weight, bias), self.labels, self.class_weights)
+            value = self._mean_loss(F.linear(self.features, weight, bias), self.labels)
             value = value + penalty / (2 * len(self.labels)) * weight.square().sum()
             value.backward()
             return value.detach()

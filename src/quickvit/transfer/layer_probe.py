@@ -38,7 +38,7 @@ def layer_accuracies(backbone: Checkpoint, data: Datasets, runtime: Runtime) -> 
     normalise = Normalise(backbone.preprocessing.shrunk_from(sample.photos.view.image_size)).to(runtime.device)
     limit = BatchLimit(photos_to_score(runtime.device, model.architecture.num_patches))
     features = run_over(lambda images: _features(model, images), normalise, Loader(sample.photos, runtime), limit)
-    labels = torch.from_numpy(np.unique(sample.labels, return_inverse=True)[1])
+    labels = torch.from_numpy(np.unique(data.train.strata[chosen], return_inverse=True)[1])
     middle, top = (_cross_validate(layer, labels, torch.from_numpy(folds)) for layer in features.unbind(1))
     return middle, top
 
@@ -49,9 +49,10 @@ def _sample(data: Datasets) -> tuple[np.ndarray, np.ndarray]:
     places = {path: index for index, path in enumerate(data.found.paths)}
     order = np.argsort(train.photos.facts["digest"])  # by content, so that names and folders make no difference
     families = data.found.groups[[places[train.photos.paths[index]] for index in order]]
-    distinct = rng.permutation(order[np.sort(np.unique(families * len(data.classes) + train.labels[order], True)[1])])
-    largest = np.argsort(-np.bincount(train.labels[distinct]), kind="stable")[:MAX_CLASSES]
-    chosen = np.concatenate([distinct[train.labels[distinct] == label][: PHOTOS // len(largest)] for label in largest])
+    labels = train.strata
+    distinct = rng.permutation(order[np.sort(np.unique(families * (labels.max() + 1) + labels[order], True)[1])])
+    largest = np.argsort(-np.bincount(labels[distinct]), kind="stable")[:MAX_CLASSES]
+    chosen = np.concatenate([distinct[labels[distinct] == label][: PHOTOS // len(largest)] for label in largest])
     return np.sort(chosen), np.argsort(chosen) % FOLDS
 
 

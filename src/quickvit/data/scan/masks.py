@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from quickvit.data.image import MAX_PIXELS, open_image
-from quickvit.data.walk import Folder
+from quickvit.data.scan.walk import Folder
 
 MASK_WORDS = ("mask", "seg", "segmentation", "label", "gt", "truth", "anno", "annotation", "trimap", "matte")
 MASK_WORD = re.compile(

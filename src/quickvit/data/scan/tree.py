@@ -1,22 +1,26 @@
 """The photos below a folder that count: all but the masks, and what the user excludes."""
 
+import os
 from collections.abc import Sequence
 
-from quickvit.data.exclude import Pattern
 from quickvit.data.findings import Findings
-from quickvit.data.masks import find_masks
-from quickvit.data.walk import Folder, walk
+from quickvit.data.scan.exclude import Pattern
+from quickvit.data.scan.masks import find_masks
+from quickvit.data.scan.walk import Folder, walk
 
 
 def photo_tree(root: str, findings: Findings, exclude: Sequence[str] = ()) -> Folder:
     patterns = [Pattern(text, root) for text in exclude]
-    top = walk(root, findings.other_files, lambda path: any(pattern.matches(path) for pattern in patterns))
+    tables: list[str] = []
+    top = walk(root, findings.other_files, tables, lambda path: any(pattern.matches(path) for pattern in patterns))
     # Masks are found first, since a mask whose photo was excluded would pass for a photo.
     reasons = dict.fromkeys(find_masks(top), "it is a mask, not a photo")
     for pattern in reversed(patterns):  # the first pattern that matches gives the reason
-        if not (paths := pattern.find(top)):
+        if not (paths := [*pattern.find(top), *filter(pattern.matches, tables)]):
             findings.remarks.append(f"--exclude {pattern.text} matches no photo and no folder in {root}.")
         reasons |= dict.fromkeys(paths, f"it matches --exclude {pattern.text}")
+    excluded = tuple(os.path.join(path, "") for path in reasons) if patterns else ()
+    findings.tables += [path for path in tables if not os.path.join(path, "").startswith(excluded)]
     return _without(top, reasons, findings) if reasons else top
 
 

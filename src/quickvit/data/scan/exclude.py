@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 
-from quickvit.data.walk import Folder
+from quickvit.data.scan.walk import Folder
 
 
 class Pattern:

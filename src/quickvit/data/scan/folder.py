@@ -1,15 +1,20 @@
-"""Works out a data folder's layout: its splits, its classes, and what has to be left out."""
+"""Works out a layout from folders and file names alone: its splits, its classes, and what has to be left out."""
 
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from quickvit.data.doubts import DATA_NAME, IF_CLASSES, check_is_a_split, check_not_a_repository, is_evidently_a_class
 from quickvit.data.findings import Findings
-from quickvit.data.names import clean, find_class, group_by_file_name, looks_labelled
-from quickvit.data.tree import photo_tree
-from quickvit.data.walk import Folder
+from quickvit.data.scan.doubts import (
+    DATA_NAME,
+    IF_CLASSES,
+    check_is_a_split,
+    check_not_a_repository,
+    is_evidently_a_class,
+)
+from quickvit.data.scan.layout import Layout, Sample
+from quickvit.data.scan.names import clean, find_class, group_by_file_name, looks_labelled
+from quickvit.data.scan.walk import Folder
 from quickvit.messages import UserError, suggestion
 
 SPLIT_NAME = re.compile(
@@ -26,23 +31,16 @@ ANNOTATIONS_NAME = re.compile(r"(annotation|label|mask|trimap|segmentation)s?", 
 EXPECTED_LAYOUT = """Put at least two classes of photos in folders like these:
     {root}/train/cat/1.jpg    {root}/val/cat/3.jpg
     {root}/train/dog/2.jpg    {root}/val/dog/4.jpg    (val is optional)
+Or list each photo and its label in a CSV beside them.
 Or try the built-in demo:  make demo
 Or fetch a public set:     python tools.py download pets"""
 
-Sample = tuple[str, int]  # a photo's path and its class
 
-
-@dataclass
-class Layout:
-    classes: list[str]
-    splits: dict[str, list[Sample]]  # train, and perhaps val and test
-
-
-def scan_training_folder(root: str, findings: Findings, exclude: Sequence[str] = ()) -> Layout:
-    expected = EXPECTED_LAYOUT.format(root=root.rstrip("/"))
-    if not os.path.isdir(root):
-        raise UserError(f"there is no folder {root}. {expected}")
-    splits = _find_splits(_unwrap(photo_tree(root, findings, exclude), [], findings), findings)
+def splits_of_folders(top: Folder, findings: Findings, exclude: Sequence[str] = ()) -> Layout:
+    expected = EXPECTED_LAYOUT.format(root=top.path.rstrip("/"))
+    if not os.path.isdir(top.path):
+        raise UserError(f"there is no folder {top.path}. {expected}")
+    splits = _find_splits(_unwrap(top, [], findings), findings)
     train = splits.pop("train")
     groups = _group_by_class(train, [], findings) or {}
     if len(groups) < 2:
@@ -58,11 +56,9 @@ def scan_training_folder(root: str, findings: Findings, exclude: Sequence[str] =
     return layout
 
 
-def scan_labelled_folder(root: str, classes: list[str], findings: Findings) -> list[Sample]:
+def one_split_of_folders(top: Folder, classes: list[str], findings: Findings) -> list[Sample]:
     """The photos of one split or of one class, labelled with a trained model's classes."""
-    if not os.path.isdir(root):
-        raise UserError(f"there is no folder {root}. Name one that holds class folders, such as data/val.")
-    top = photo_tree(root, findings)
+    root = top.path
     label = find_class(clean(os.path.basename(os.path.abspath(root))), classes)
     if label is not None and not top.is_empty and not _holds_classes(top, classes):
         findings.remarks.append(f"Every photo counts as {classes[label]}, which is the folder's name.")
@@ -74,6 +70,12 @@ def scan_labelled_folder(root: str, classes: list[str], findings: Findings) -> l
     if not (groups := _group_by_class(folder, classes, findings)):
         raise UserError(f"{root} holds no labelled photos. Put them in class folders, such as {classes[0]}/.")
     return _label(groups, classes, root)
+
+
+def split_in_name(name: str) -> str | None:
+    """Also where the name only contains a split's word, as cars_train and val.csv do."""
+    match = SPLIT_NAME.fullmatch(name.strip()) or SPLIT_WORD.search(name)
+    return match.lastgroup if match else None
 
 
 def _split_of(folder: Folder) -> str | None:
@@ -118,8 +120,7 @@ def _without_annotations(folder: Folder, findings: Findings) -> Folder:
 def _name_splits(folders: list[Folder]) -> list[str | None]:
     """Names that only contain a split's word count if there are two kinds of them, and train holds labelled photos."""
     exact = [_split_of(folder) for folder in folders]
-    words = [(match := SPLIT_WORD.search(folder.name)) and match.lastgroup for folder in folders]
-    loose = [name or word for name, word in zip(exact, words, strict=True)]
+    loose = [split_in_name(folder.name) for folder in folders]
     if "train" not in loose or len(set(loose) - {None}) < 2:
         return exact
     train = folders[loose.index("train")]
@@ -225,12 +226,16 @@ def _label(groups: dict[str, list[str]], classes: list[str], where: str) -> list
     samples: list[Sample] = []
     for name in sorted(groups):
         if (label := find_class(name, classes)) is None:
-            raise UserError(
-                f"class {name} is in {where}, but not among the training classes.{suggestion(name, classes)} "
-                "Rename it, remove it, or train with photos of it."
-            )
+            raise unknown_class(name, where, classes)
         samples += [(path, label) for path in groups[name]]
     return samples
+
+
+def unknown_class(name: str, where: str, classes: list[str]) -> UserError:
+    return UserError(
+        f"class {name} is in {where}, but not among the training classes.{suggestion(name, classes)} "
+        "Rename it, remove it, or train with photos of it."
+    )
 
 
 def _why_too_few_classes(train: Folder, classes: list[str]) -> str:

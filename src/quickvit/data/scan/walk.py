@@ -14,6 +14,7 @@ PHOTO_EXTENSIONS = {
     *(".webp", ".avif", ".heic", ".heif", ".ppm", ".pgm", ".pbm", ".jp2"),
 }
 SIDECAR_EXTENSIONS = {".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".mat", ".npy", ".yaml", ".html"}  # not opened
+TABLE_EXTENSIONS = {".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods", ".jsonl"}  # the last four are only pointed out
 RAW_EXTENSIONS = {".arw", ".cr2", ".dng", ".nef", ".nrw", ".orf", ".pef", ".srw"}  # would pass for TIFF, as a preview
 OWN_PICTURE = re.compile(r"\.(attention|patches)(-\d+)?\.png$")  # what infer.py --attention and --patches write
 SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
@@ -50,10 +51,14 @@ class Folder:
 def walk(
     path: str,
     other_files: Counter[str],
+    tables: list[str],
     is_excluded: Callable[[str], bool] = lambda _: False,
     ancestors: tuple[str, ...] = (),
 ) -> Folder:
-    """List a folder in name order, following links, and count by extension the files that are not photos."""
+    """List a folder in name order, following links, and count by extension the files that are not photos.
+
+    Those that may be label tables are added to `tables`.
+    """
     folder = Folder(path)
     real_path = os.path.realpath(path)
     if any((ancestor + os.sep).startswith(real_path.rstrip(os.sep) + os.sep) for ancestor in ancestors):
@@ -69,7 +74,7 @@ def walk(
         child = prefix + name
         if is_dir:
             try:
-                subfolder = walk(child, other_files, is_excluded, (*ancestors, real_path))
+                subfolder = walk(child, other_files, tables, is_excluded, (*ancestors, real_path))
             except UserError:
                 if not is_excluded(child):  # an excluded folder need not be readable
                     raise
@@ -87,6 +92,7 @@ def walk(
                 folder.photos.append(child)
             else:
                 other_files[extension or "no extension"] += 1
+                tables += [child] * (extension in TABLE_EXTENSIONS)
     return folder
 
 

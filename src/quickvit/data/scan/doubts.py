@@ -3,8 +3,8 @@
 import os
 import re
 
-from quickvit.data.names import folded
-from quickvit.data.walk import Folder
+from quickvit.data.scan.names import folded
+from quickvit.data.scan.walk import Folder
 from quickvit.messages import UserError
 
 DATA_NAME = re.compile(

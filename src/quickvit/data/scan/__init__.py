@@ -1,0 +1,1 @@
+"""From folders and label tables to samples: each photo with its labels, its split and its group."""

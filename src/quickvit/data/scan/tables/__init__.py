@@ -1,0 +1,1 @@
+"""Label tables: reading one, finding its photos, and telling what its columns mean."""

@@ -1,0 +1,1 @@
+"""How well probabilities match labels. Nothing here imports torch."""
