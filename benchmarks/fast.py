@@ -17,8 +17,8 @@ from quickvit.analysis.tradeoff import Point, with_interval, write_plot
 from quickvit.checkpoint import Checkpoint
 from quickvit.data.loader import in_batches
 from quickvit.inference.cascade import margin, open_engine
+from quickvit.inference.engine import Engine
 from quickvit.inference.onnx import OnnxEngine
-from quickvit.inference.predictor import Engine
 from quickvit.inference.pytorch import TorchEngine
 from quickvit.metrics.intervals import change_interval, wilson_interval
 
@@ -34,7 +34,7 @@ def labelled_pixels(paths: list[Path], model: Checkpoint) -> tuple[np.ndarray, n
 
 
 def run_all(engine: Engine, pixels: np.ndarray) -> np.ndarray:
-    return np.concatenate([engine(batch) for batch in in_batches(pixels, engine.batch_size)])
+    return np.concatenate([engine(batch).probabilities for batch in in_batches(pixels, engine.batch_size)])
 
 
 def at_best_batch_size(engine: Engine, pixels: np.ndarray) -> Engine:

@@ -9,6 +9,7 @@ Every result is added to --results, and what that file already holds is not run 
 import argparse
 import csv
 import json
+import shutil
 import sys
 import tempfile
 import time
@@ -53,9 +54,7 @@ def our_scores(weights: Path, photos: list[Path]) -> tuple[list[str], np.ndarray
     scorer, view = Scorer(checkpoint).to(DEVICE), checkpoint.preprocessing.view
     pixels = torch.from_numpy(np.stack([view.pixels(path) for path in photos]))
     with RUNTIME.autocast():
-        return checkpoint.classes, torch.cat(
-            [scorer(part.to(DEVICE)).float().cpu() for part in pixels.split(8)]
-        ).numpy()
+        return checkpoint.classes, torch.cat([scorer(part.to(DEVICE))[0].cpu() for part in pixels.split(8)]).numpy()
 
 
 def run_peer(
@@ -90,6 +89,9 @@ def run_entrant(
             options |= {"preset": kind, "data_dir": data, "output_dir": out, "cache_dir": Path(out, "cache")}
             run = run_python(script, *as_flags(options))
             seconds, (classes, scores) = run.seconds, our_scores(Path(out, "best.pth"), photos)
+            if args.keep:
+                args.keep.mkdir(exist_ok=True)
+                shutil.copy(Path(out, "best.pth"), args.keep / f"{name}-{entrant.replace('/', '')}.pth")
             plan = "\n".join(line for line in run.errors.splitlines() if line.startswith(("Plan:", "This should")))
     answers = [classes[label] for label in scores.argmax(axis=1)]
     labels = [path.parent.name for path in photos]
@@ -136,6 +138,7 @@ def main() -> None:
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has fastai and AutoGluon")
     parser.add_argument("--results", type=Path, default=Path("transfer.jsonl"))
     parser.add_argument("--splits-dir", type=Path, default=Path("transfer-splits"), help="keeps each set's split")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="saves our models there, as SET-ENTRANT.pth")
     args = parser.parse_args()
 
     args.results.touch()

@@ -126,7 +126,7 @@ def cascade(trained):
         replace(Stage(8, centre=0.75).of(best), temperature=2.0),
         replace(Stage(16, prune_keep=0.5).of(best), temperature=0.5),
     )
-    first, second = (TorchEngine(stage, "cpu")(pixels) for stage in stages)
+    first, second = (TorchEngine(stage, "cpu")(pixels).probabilities for stage in stages)
     leads = np.sort(np.diff(np.sort(first)[:, -2:]).ravel())
     threshold = float(leads[8:18][np.diff(leads)[8:18].argmax()] + np.diff(leads)[8:18].max() / 2)
     replace(stages[0], threshold=threshold, second_stage=stages[1]).save(Path("fast.pth"))

@@ -43,7 +43,7 @@ def test_int8_cannot_overflow_and_ignores_the_rest_of_the_batch(trained, exporte
     classifier = Classifier.load(exported / "int8.onnx")
     pixels = classifier.view.pixels(trained / "data/val/cat/0.jpg")
     crowded = classifier.engine.run_whole(np.stack([pixels, np.full_like(pixels, 255), 0 * pixels]))
-    np.testing.assert_allclose(crowded[0], classifier.engine.run_whole(pixels[None])[0], atol=1e-5)
+    np.testing.assert_allclose(crowded.probabilities[:1], classifier.engine.run_whole(pixels[None])[0], atol=1e-5)
 
 
 def test_compensated_rounding_beats_plain_rounding():
@@ -63,7 +63,8 @@ def test_onnx_runs_without_importing_torch(clone, trained, exported):
 
 def test_a_model_that_disagrees_is_not_written(clone, trained, monkeypatch):
     def drifting(scorer, pixels, forward=Scorer.forward):
-        return forward(scorer, pixels) + 2e-4 * torch.compiler.is_exporting()
+        probabilities, unfamiliar = forward(scorer, pixels)
+        return probabilities + 2e-4 * torch.compiler.is_exporting(), unfamiliar
 
     monkeypatch.setattr(Scorer, "forward", drifting)
     Path("old.onnx").write_text("the last good export")

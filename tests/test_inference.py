@@ -25,7 +25,7 @@ def test_infer_over_val_gives_what_training_logged(clone, trained, best):
         np.mean([record["label"] == name for record, name in zip(records, truth, strict=True)])
         == logged["val_accuracy"]
     )
-    assert records[0].keys() == {"path", "label", "probability", "probabilities", "labels"}
+    assert records[0].keys() == {"path", "label", "probability", "probabilities", "labels", "unfamiliar"}
 
     logits = torch.tensor([list(record["probabilities"].values()) for record in records]).log()
     labels = torch.tensor([["bird", "cat", "dog"].index(name) for name in truth])

@@ -9,7 +9,18 @@ from pathlib import Path
 
 from support import PINNED, REPO, write_set
 
-EXTRAS = {"pretrained", "transfer", "routing", "accelerate", "sweep", "export", "datasets", "commands"}
+EXTRAS = {
+    "pretrained",
+    "transfer",
+    "routing",
+    "accelerate",
+    "sweep",
+    "export",
+    "datasets",
+    "audit",
+    "threshold",
+    "commands",
+}
 
 
 def test_a_wheel_does_the_main_job_outside_the_checkout():

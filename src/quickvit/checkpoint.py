@@ -46,6 +46,7 @@ class Checkpoint:
     seen: SeenPhotos = field(default_factory=SeenPhotos)  # the photos that it was trained on
     made_from: str | None = None  # the stamp of the best.pth that an accelerated model was made from
     task: Task = field(default_factory=SingleLabel)
+    familiarity: dict[str, Tensor] | None = None  # what tells an unfamiliar photo (model/familiarity.py)
 
     @property
     def is_accelerated(self) -> bool:
@@ -73,7 +74,12 @@ class Checkpoint:
         if self.is_accelerated and (reduction or image_size is not None):
             raise UserError("an accelerated model has chosen its own sizes and tokens. Leave those options out.")
         result = replace(self, architecture=replace(self.architecture, **reduction))
-        return result if image_size is None else result.at_size(checked("image_size", image_size))
+        result = result if image_size is None else result.at_size(checked("image_size", image_size))
+        if result.architecture == self.architecture:
+            return result
+        if self.task.rule:
+            raise UserError("this model's threshold holds only at its own size and tokens. Leave those options out.")
+        return replace(result, familiarity=None)  # its limits would mark the user's own photos
 
     def plain(self) -> "Checkpoint":
         """The same weights, with all the patches."""
@@ -96,6 +102,8 @@ class Checkpoint:
             "model": self.model,
             "temperature": self.temperature,
             "cutoffs": self.task.stored_cutoffs,
+            "rule": self.task.stored_rule,
+            "familiarity": self.familiarity,
             "training": self.training,
             "threshold": self.threshold,
             "architecture": asdict(self.architecture),
@@ -142,7 +150,8 @@ class Checkpoint:
                 cls.from_contents(second, path) if (second := contents.get("second_look")) else None,
                 SeenPhotos.from_text(contents["seen"]),
                 contents["made_from"],
-                stored_task(contents.get("cutoffs")),
+                stored_task(contents),
+                contents.get("familiarity"),
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"{path} is damaged: it lacks {first_line(error)}. Use another copy.") from error

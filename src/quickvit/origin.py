@@ -26,4 +26,4 @@ def warn_if_outdated(path: Path, made_from: str | None) -> None:
 
 
 def made_files(folder: Path) -> list[Path]:
-    return sorted([*folder.glob("*.onnx"), *folder.glob("fast.pth")])
+    return sorted([*folder.glob("*.onnx"), *folder.glob("fast.pth"), *folder.glob("threshold.pth")])

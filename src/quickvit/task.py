@@ -6,9 +6,9 @@ torch is imported only for a loss, since an exported model answers and is scored
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -20,9 +20,18 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+class Rule(NamedTuple):
+    """An operating point, from `tools.py threshold`: one class is given from this probability up, and only then."""
+
+    label: int
+    cutoff: float
+    recall: float  # that was asked for
+
+
 @dataclass(frozen=True)
 class Task(ABC):
     cutoffs: Sequence[float] | None = None  # for several labels: the probability from which each class applies
+    rule: Rule | None = None
 
     is_multi_label: ClassVar[bool]
     kind_of_scores: ClassVar[type[Scores]]
@@ -30,6 +39,10 @@ class Task(ABC):
     @property
     def stored_cutoffs(self) -> list[float] | None:
         return list(self.cutoffs or ()) if self.is_multi_label else None
+
+    @property
+    def stored_rule(self) -> dict[str, float] | None:
+        return self.rule._asdict() if self.rule else None
 
     @abstractmethod
     def loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
@@ -41,6 +54,13 @@ class Task(ABC):
     @abstractmethod
     def applies(self, probabilities: np.ndarray) -> np.ndarray:
         """[B, classes], true for the classes that the model gives each photo."""
+
+    def answers(self, probabilities: np.ndarray) -> np.ndarray:
+        """[B]: the one class to name for each photo."""
+        return probabilities.argmax(axis=1)
+
+    def with_rule(self, rule: Rule) -> Task:
+        return replace(self, rule=rule)
 
     def tuned(self, labels: np.ndarray, probabilities: np.ndarray) -> Task:
         """With the cut-offs that suit these val photos."""
@@ -66,7 +86,13 @@ class SingleLabel(Task):
         return logits.softmax(dim=1)
 
     def applies(self, probabilities: np.ndarray) -> np.ndarray:
-        return probabilities.argmax(axis=1)[:, None] == np.arange(probabilities.shape[1])
+        return self.answers(probabilities)[:, None] == np.arange(probabilities.shape[1])
+
+    def answers(self, probabilities: np.ndarray) -> np.ndarray:
+        if rule := self.rule:
+            probabilities = probabilities.copy()
+            probabilities[:, rule.label] = np.where(probabilities[:, rule.label] >= rule.cutoff, np.inf, -np.inf)
+        return probabilities.argmax(axis=1)
 
 
 class MultiLabel(Task):
@@ -87,6 +113,10 @@ class MultiLabel(Task):
     def applies(self, probabilities: np.ndarray) -> np.ndarray:
         return probabilities >= np.array(self.cutoffs or USUAL_CUTOFF)
 
+    def with_rule(self, rule: Rule) -> Task:
+        cutoffs = [rule.cutoff if label == rule.label else cutoff for label, cutoff in enumerate(self.cutoffs or ())]
+        return MultiLabel(cutoffs, rule)
+
     def tuned(self, labels: np.ndarray, probabilities: np.ndarray) -> Task:
         return MultiLabel([best_cutoff(*each) for each in zip(labels.T, probabilities.T, strict=True)])
 
@@ -96,6 +126,7 @@ def task_for(labels: np.ndarray | Tensor) -> Task:
     return MultiLabel() if labels.ndim == 2 else SingleLabel()
 
 
-def stored_task(cutoffs: Sequence[float] | None) -> Task:
+def stored_task(contents: Mapping[str, Any]) -> Task:
     """In a model's file, the cut-offs tell the task."""
-    return SingleLabel() if cutoffs is None else MultiLabel(cutoffs)
+    cutoffs, rule = contents.get("cutoffs"), Rule(**stored) if (stored := contents.get("rule")) else None
+    return (SingleLabel if cutoffs is None else MultiLabel)(cutoffs, rule)

@@ -1,40 +1,27 @@
 """`tools.py accelerate`: its checks, and what it prints and writes."""
 
 import argparse
-import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from quickvit.accelerate.loss_bound import class_weights, photos_needed
 from quickvit.accelerate.search import MIN_SPEEDUP, Accelerator, make_student
 from quickvit.accelerate.table import search_points, search_table
 from quickvit.analysis.tradeoff import write_plot
 from quickvit.checkpoint import Checkpoint
-from quickvit.data.dataset import load_datasets
-from quickvit.data.scan.layout import ScanOptions
-from quickvit.data.seen import PARTIAL_RECORD
-from quickvit.data.summary import summarise
 from quickvit.files import write_text
-from quickvit.messages import UserError, notice
+from quickvit.messages import UserError
 from quickvit.origin import stamp
 from quickvit.pretrained.sources import load_pretrained
 from quickvit.processes import ProcessGroup
 from quickvit.runtime import Runtime
 from quickvit.settings import (
-    DataSettings,
     RunSettings,
-    TrainingSettings,
-    ViewSettings,
-    checked_layer,
     make_section,
-    read_config,
 )
-from quickvit.training.checks import check_folders
-from quickvit.training.past_run import RUN_FILES, PastRun, with_seen_photos
+from quickvit.training.past_run import check_output, load_its_photos, setting_values, with_seen_photos
 
 MAX_LOSS_RANGE = (0.05, 50)
-FROM_THE_RUN = ("val_fraction", "seed", "flip", "cache_dir", "cache_gb", *ScanOptions._fields)
 
 
 def run_accelerate(args: argparse.Namespace) -> None:
@@ -47,27 +34,17 @@ def run_accelerate(args: argparse.Namespace) -> None:
     original = with_seen_photos(Checkpoint.load(weights), weights)
     if original.is_accelerated:
         raise UserError(f"{weights} is already accelerated. Name the model that it was made from with --weights.")
-    _check_output(out)
-    run = PastRun.beside(weights, original.classes) if weights.name in RUN_FILES else None
-    values = _setting_values(args, run)
-    data_settings, machine = make_section(DataSettings, values), make_section(RunSettings, values)
-    seed, flip = make_section(TrainingSettings, values).seed, make_section(ViewSettings, values).flip
-    check_folders(data_settings, out.parent)
+    if original.task.rule:
+        raise UserError(f"{weights} has a threshold, which a faster model would not keep. Accelerate best.pth first.")
+    check_output(out, is_replaceable=lambda old: old.is_accelerated and not old.task.rule)
+    values = setting_values(args, weights, original)
+    machine, seed, flip = make_section(RunSettings, values), values["seed"], values["flip"]
     runtime = Runtime.start(machine.device, machine.precision, processes)
     student = make_student(original, backbone := load_pretrained(args.student))
 
     # Both models would get a photo right that they had learned, which would hide the loss.
     seen = original.seen.merged(backbone.seen) if backbone else original.seen
-    if not seen.is_complete:
-        notice(PARTIAL_RECORD)
-    data = load_datasets(data_settings, original.preprocessing.view, seed, seen, original.classes)
-    notice(summarise(data))
-    if changed := sorted(set(data.classes) ^ set(original.classes)):
-        raise UserError(
-            f"these photos and the model have different classes ({', '.join(changed[:10])}). Check --data-dir."
-        )
-    if data.task.is_multi_label != original.task.is_multi_label:
-        raise UserError("of these photos and the model, only one has several labels a photo. Check --data-dir.")
+    data = load_its_photos(original, values, seen, out.parent)
     val, is_balanced = data.val, data.is_imbalanced
     if len(val) < (needed := photos_needed(max_loss, class_weights(val.class_counts, is_balanced).max())):
         rare = " in these class proportions, since a rare class counts as much as any other" * is_balanced
@@ -84,7 +61,7 @@ def run_accelerate(args: argparse.Namespace) -> None:
         raise UserError(
             f"nothing {MIN_SPEEDUP}x as fast is within --max-loss {args.max_loss:g}, so nothing was written."
         )
-    fast = replace(search.build(plan), seen=data.seen, made_from=stamp(weights))
+    fast = replace(accelerator.with_familiarity(search.build(plan), data), seen=data.seen, made_from=stamp(weights))
     scores, speed = accelerator.try_out(fast)
     if (speedup := speed * search.original_seconds) < MIN_SPEEDUP:
         raise UserError(
@@ -101,24 +78,3 @@ def run_accelerate(args: argparse.Namespace) -> None:
         out.with_name(f"{out.name}.svg"), search_points(search), f"expected {search.measure}, down to the loss bound"
     )
     print(verdict, end="")
-
-
-def _check_output(out: Path) -> None:
-    if out.suffix.lower() != ".pth" or out.name.lower() in RUN_FILES:
-        raise UserError(f"--out is {out}. Give it a name that ends in .pth, other than best.pth and last.pth.")
-    if out.exists() and not Checkpoint.load(out, from_any_code=True).is_accelerated:
-        raise UserError(f"{out} is a trained model, which would be overwritten. Name another file with --out.")
-    nearest = next(folder for folder in out.absolute().parents if folder.exists())
-    tempfile.TemporaryFile(dir=nearest).close()  # fail now, not after the search
-
-
-def _setting_values(args: argparse.Namespace, run: PastRun | None) -> dict[str, Any]:
-    """config.py's, then those that the original was trained with, then the flags. Training's recipe is not read."""
-    values, _ = read_config(args.scripts / "config.py")
-    if run:
-        values |= {name: run.settings.get(name) for name in FROM_THE_RUN}
-        values |= {"data_dir": run.data_dir} if run.data_dir else {}
-    else:
-        values["flip"] = False  # left and right may matter
-    given = {name: value for name in ("data_dir", "labels", "label_column", "device") if (value := getattr(args, name))}
-    return values | checked_layer(given, "a flag")

@@ -16,7 +16,7 @@ from quickvit.accelerate.shortlist import CENTRES, shortlist
 from quickvit.accelerate.stage import Stage
 from quickvit.analysis.speed import photos_per_second, timed_pass
 from quickvit.checkpoint import Checkpoint
-from quickvit.data.dataset import PhotoFolder
+from quickvit.data.dataset import Datasets, PhotoFolder
 from quickvit.data.loader import Loader, in_batches
 from quickvit.data.normalise import Normalise
 from quickvit.inference.cascade import open_engine
@@ -26,7 +26,7 @@ from quickvit.metrics.scores import Scores
 from quickvit.model.architecture import USUAL_PRUNE_KEEP
 from quickvit.model.cost import multiply_adds
 from quickvit.runtime import Runtime, photos_to_score
-from quickvit.training.validation import run_over
+from quickvit.training.validation import Observer, run_over
 from quickvit.transfer.head import fit_head
 
 MAX_VAL_PHOTOS = 2000
@@ -58,7 +58,8 @@ class Search:
     def build(self, plan: Plan) -> Checkpoint:
         def calibrated(trial: Trial) -> Checkpoint:
             model = self.models[trial.name]
-            return replace(model, temperature=model.temperature * trial.temperature, task=trial.task, training=None)
+            temperature = model.temperature * trial.temperature
+            return replace(model, temperature=temperature, task=trial.task, training=None, familiarity=None)
 
         second_stage = calibrated(plan.second) if plan.second else None
         return replace(calibrated(plan.first), threshold=plan.threshold, second_stage=second_stage)
@@ -99,7 +100,7 @@ class Accelerator:
         # Rare classes need every photo, so for balanced accuracy the common ones are the first to be cut.
         chances = val.balanced_chances if is_balanced else None
         some = np.random.default_rng(seed).choice(len(val), min(len(val), MAX_VAL_PHOTOS), replace=False, p=chances)
-        val = val.subset(np.sort(some))
+        self.val_folder = val = val.subset(np.sort(some))
         self.classes, self.labels = val.classes, torch.from_numpy(val.labels)
         self.train, self.val = Loader(train.photos, runtime), Loader(val.photos, runtime)
 
@@ -152,6 +153,11 @@ class Accelerator:
             self.is_balanced,
         )
 
+    def with_familiarity(self, fast: Checkpoint, data: Datasets) -> Checkpoint:
+        observer = self._observer(fast.stages[0])
+        data = replace(data, splits=data.splits | {"val": self.val_folder})
+        return replace(fast, familiarity=observer.familiarity(data, self.runtime, observer(self.val)))
+
     def try_out(self, fast: Checkpoint) -> tuple[Scores, float]:
         """The finished model on val, as inference will run it, and its photos a second."""
         engine, photos = open_engine(fast, str(self.runtime.device)), self.val.photos
@@ -175,8 +181,11 @@ class Accelerator:
 
     def _answers(self, checkpoint: Checkpoint, loader: Loader) -> tuple[Tensor, Tensor]:
         """Features and calibrated logits."""
-        device, weights = self.runtime.device, checkpoint.model
-        model, normalise = checkpoint.build_model().to(device), Normalise(checkpoint.preprocessing).to(device)
-        limit = BatchLimit(photos_to_score(device, model.architecture.kept_patches))
-        features = run_over(model.features, normalise, loader, limit)
+        observer, weights = self._observer(checkpoint), checkpoint.model
+        features = run_over(observer.model.features, observer.normalise, loader, observer.limit)
         return features, F.linear(features, weights["head.weight"], weights["head.bias"]) / checkpoint.temperature
+
+    def _observer(self, checkpoint: Checkpoint) -> Observer:
+        device = self.runtime.device
+        model, normalise = checkpoint.build_model().to(device), Normalise(checkpoint.preprocessing).to(device)
+        return Observer(model, normalise, BatchLimit(photos_to_score(device, model.architecture.kept_patches)))

@@ -17,7 +17,8 @@ from quickvit.data.scan.groups import first_in_group
 from quickvit.data.scan.layout import Layout, ScanOptions
 from quickvit.data.scan.sources import scan_labelled_folder
 from quickvit.data.seen import SeenPhotos
-from quickvit.inference.predictor import Engine, check_finite, repays_forking
+from quickvit.inference.engine import Answers, Engine, check_finite
+from quickvit.inference.predictor import repays_forking
 from quickvit.messages import progress_bar
 from quickvit.metrics.scores import Scores
 
@@ -37,11 +38,11 @@ class TimedEngine:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.seconds = engine, 0.0
 
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+    def __call__(self, pixels: np.ndarray) -> Answers:
         started = time.perf_counter()
-        probabilities = self.engine(pixels)
+        answers = self.engine(pixels)
         self.seconds += time.perf_counter() - started
-        return probabilities
+        return answers
 
 
 def read_and_identify(view: View, paths: list[str]) -> list[tuple[np.ndarray, object] | UnreadableImage]:
@@ -74,7 +75,10 @@ def score_folder(engine: Engine, folder: str, seen: SeenPhotos, options: ScanOpt
     findings.left_out += problems.items()
     paths = [path for path in paths if path not in problems]
     truth = layout.label_array([(path, labels[path]) for path in paths])
-    scores = engine.task.scores(engine.classes, paths, truth, np.concatenate(answers))
+    probabilities, unfamiliar = Answers.join(answers)
+    scores = engine.task.scores(engine.classes, paths, truth, probabilities)
+    if unfamiliar is not None:
+        findings.remarks.append(f"Unfamiliar to the model: {unfamiliar.mean():.1%}. Of photos like its own, 3% are.")
     is_seen = seen.contains(paths, np.array(identities, IDENTITY))
     group_firsts = [first_in_group(paths, names) for names in layout.groups]
     is_seen = np.any([is_seen, *(np.isin(firsts, firsts[is_seen]) for firsts in group_firsts)], axis=0)

@@ -1,7 +1,5 @@
 """One self-contained HTML page on how a model did."""
 
-import base64
-import io
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from quickvit.analysis.pages import THUMBNAIL_SIDE, data_url, render, thumbnail_url
 from quickvit.data.image import UnreadableImage
 from quickvit.data.preprocess import View
 from quickvit.files import write_text
@@ -20,7 +19,7 @@ from quickvit.metrics.scores import Scores, describe_gap
 from quickvit.metrics.single_label import SingleLabelScores
 
 MISTAKES, ATTENTION_MAPS, MATRIX_CLASSES, CONFUSED_PAIRS = 24, 6, 100, 12
-THUMBNAIL_SIDE = 160
+CURVE_POINTS = 40
 
 
 def write_report(
@@ -36,7 +35,7 @@ def write_report(
 ) -> None:
     """Every split in `scores` gets its headline figures, and then a part of its own."""
     try:
-        jinja = require("jinja2", "it")
+        require("jinja2", "it")
         charts = require("quickvit.analysis.charts", "it")
     except UserError as error:
         notice(f"Skipped the report: {error}")
@@ -48,20 +47,21 @@ def write_report(
         attention = draw_attention and _pictures(shown, examples, lambda photo: draw_attention(view.pixels(photo)))
         return _by_class(shown, cutoffs) | {
             "scores": shown,
-            "calibration": _data_url("svg+xml", charts.calibration_chart(shown)),
+            "curves": _curves(shown),
+            "calibration": data_url("svg+xml", charts.calibration_chart(shown)),
             "mistakes": _pictures(shown, shown.confident_mistakes(MISTAKES), lambda p: whole_photo.decode(p).image),
             "attention": attention,
         }
 
-    template = jinja.Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"), autoescape=True)
-    page = template.render(
+    page = render(
+        Path(__file__).with_name("report.html"),
         scores=scores,
         details={name: details(result) for name, result in scores.items()},
         gap=describe_gap(scores),
         classes=(first := next(iter(scores.values()))).classes,
         is_multi_label=isinstance(first, MultiLabelScores),
         temperature=temperature,
-        curves=_data_url("svg+xml", charts.training_curves(history)) if len(history) > 1 else None,
+        curves=data_url("svg+xml", charts.training_curves(history)) if len(history) > 1 else None,
         summary=summary,
         settings=settings,
     )
@@ -83,6 +83,18 @@ def _by_class(scores: Scores, cutoffs: Sequence[float] | None) -> dict[str, Any]
     return {"columns": list(shares), "by_class": sorted(rows, key=lambda row: np.nan_to_num(row[2][-1], nan=2)), **more}
 
 
+def _curves(scores: Scores) -> list[dict[str, Any]]:
+    """Each class's precision against its recall, in a box of 100 whose top is at 0."""
+    curves, now = [], np.stack([100 * scores.recall, 100 - 100 * scores.precision], axis=1).round(1)
+    for label in np.flatnonzero(scores.support).tolist():
+        recall, precision = scores.precision_recall_curve(label, CURVE_POINTS)
+        corners = zip(np.repeat([0, *recall], 2)[1:-1], precision.repeat(2), strict=True)
+        points = " ".join(f"{100 * x:.0f},{100 - 100 * y:.0f}" for x, y in corners)
+        dot = None if np.isnan(now[label]).any() else now[label].tolist()
+        curves.append({"name": scores.classes[label], "points": points, "now": dot, "area": precision.mean()})
+    return sorted(curves, key=lambda curve: curve["area"])
+
+
 def _matrix(confusions: list[tuple[int, int, int]], support: np.ndarray) -> dict[str, Any]:
     """The cells to draw. Past what a page can show, keep the classes that are most often confused."""
     errors: Counter[int] = Counter()
@@ -102,14 +114,5 @@ def _pictures(scores: Scores, indices: Iterable[int], draw: Callable[[str], Imag
     pictures = []
     for index in indices:
         with suppress(UnreadableImage):  # it was moved after it was scored
-            image = draw(scores.paths[index])
-            scale = THUMBNAIL_SIDE / max(image.size)
-            small = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
-            small.info = {}  # a report gets shared, and a photo's comments should not go with it
-            small.save(jpeg := io.BytesIO(), "JPEG", quality=85)
-            pictures.append({"index": index, "url": _data_url("jpeg", jpeg.getvalue())})
+            pictures.append({"index": index, "url": thumbnail_url(draw(scores.paths[index]))})
     return pictures
-
-
-def _data_url(kind: str, picture: bytes) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"

@@ -7,7 +7,7 @@ import numpy as np
 
 from quickvit.analysis.evaluation import TimedEngine
 from quickvit.checkpoint import Checkpoint
-from quickvit.inference.predictor import Engine
+from quickvit.inference.engine import Engine
 from quickvit.inference.pytorch import TorchEngine
 
 BATCH_SCALES = (0.5, 1, 2)  # of the batch that inference would use
@@ -33,7 +33,7 @@ def timed_pass(engine: Engine, batches: Iterable[np.ndarray]) -> tuple[np.ndarra
     for pixels in batches:
         if not results:
             engine(pixels)  # to warm up
-        results.append(timed(pixels))
+        results.append(timed(pixels).probabilities)
     return np.concatenate(results), sum(map(len, results)) / timed.seconds
 
 

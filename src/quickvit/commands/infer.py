@@ -23,6 +23,10 @@ from quickvit.messages import UserError, notice, printable
 
 Result = Prediction | UnreadableImage
 Output = Callable[[Result], None]
+NO_UNFAMILIAR_MARK = (
+    "This model cannot tell which photos are unfamiliar. That takes a best.pth from after release 0.1.0, or a file "
+    "made from one, with its own image size and tokens."
+)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -55,6 +59,10 @@ def load_classifier(args: argparse.Namespace) -> Classifier:
         gc.enable()
     if args.device == "auto":
         notice(f"Running on {classifier.engine.place}.")
+    if not classifier.engine.tells_unfamiliar:
+        notice(NO_UNFAMILIAR_MARK)
+    if rule := classifier.engine.task.rule:
+        notice(f"This model says {classifier.classes[rule.label]} from a probability of {100 * rule.cutoff:.3g}% up.")
     return classifier
 
 
@@ -79,7 +87,7 @@ def print_text(classifier: Classifier, top_k: int, result: Result) -> None:
         return notice(f"error: {result}")
     names = result.labels if classifier.engine.task.is_multi_label else [name for name, _ in result.top(top_k)]
     answer = ", ".join(f"{name} {result.probabilities[name]:.1%}" for name in names)
-    return print(printable(f"{result.path}: {answer or 'no label'}"))
+    return print(printable(f"{result.path}: {answer or 'no label'}{' (unfamiliar photo)' * bool(result.unfamiliar)}"))
 
 
 def print_json(result: Result) -> None:
@@ -93,14 +101,16 @@ def print_json(result: Result) -> None:
 def csv_output(classifier: Classifier, top_k: int, path: Path) -> Iterator[Output]:
     ranks, several = min(top_k, len(classifier.classes)), int(classifier.engine.task.is_multi_label)
     runners_up = [f"{column}_{rank}" for rank in range(2, ranks + 1) for column in ("label", "probability")]
-    with write_csv(path, ["path", "label", "probability", *runners_up, *["labels"] * several, "error"]) as write_row:
+    header = ["path", "label", "probability", *runners_up, *["labels"] * several, "error", "unfamiliar"]
+    with write_csv(path, header) as write_row:
 
         def write(result: Result) -> None:
             if isinstance(result, Prediction):
                 cells = [cell for name, share in result.top(ranks) for cell in (name, f"{share:.6f}")]
-                write_row([str(result.path), *cells, *[";".join(result.labels)] * several, ""])
+                mark = {True: "true", False: "false", None: ""}[result.unfamiliar]
+                write_row([str(result.path), *cells, *[";".join(result.labels)] * several, "", mark])
             else:
-                write_row([str(result.source), *[""] * (2 * ranks + several), result.reason])
+                write_row([str(result.source), *[""] * (2 * ranks + several), result.reason, ""])
 
         yield write
 

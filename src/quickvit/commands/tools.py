@@ -12,7 +12,9 @@ from quickvit.messages import UserError, notice
 
 def make_parser(scripts: Path) -> Parser:
     """`scripts` is the folder of config.py and train.py."""
-    parser = Parser(description="Fetch data; evaluate, export or speed up a trained model; compare cheaper ones.")
+    parser = Parser(
+        description="Fetch or audit data; evaluate, export or speed up a trained model; compare cheaper ones."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     command = commands.add_parser("download", help="lay out a public data set, or draw the demo's")
@@ -31,6 +33,20 @@ def make_parser(scripts: Path) -> Parser:
     command.add_argument("--report", type=Path, metavar="FILE", help="default: an .html beside the weights")
     command.set_defaults(run=evaluate)
 
+    command = commands.add_parser("audit", help="find wrong labels, and odd, blank or blurred photos")
+    add_run_options(command)
+    command.add_argument(
+        "--pretrained", metavar="NAME", help="the backbone to judge with; default: the run's, or DINOv2-S"
+    )
+    command.set_defaults(run=audit, scripts=scripts)
+
+    command = commands.add_parser("threshold", help="make a model catch a chosen share of one class")
+    command.add_argument("name", metavar="CLASS")
+    command.add_argument("--recall", type=float, required=True, metavar="SHARE", help="0.95 catches 95%% of the class")
+    add_run_options(command)
+    command.add_argument("--out", type=Path, metavar="FILE", help="default: threshold.pth beside the weights")
+    command.set_defaults(run=threshold, scripts=scripts)
+
     command = commands.add_parser("export", help="write one ONNX file, checked against PyTorch")
     command.add_model_options()
     command.add_argument("--out", type=Path, metavar="FILE", help="default: an .onnx beside the weights")
@@ -47,16 +63,21 @@ def make_parser(scripts: Path) -> Parser:
     command.set_defaults(run=sweep, scripts=scripts)
 
     command = commands.add_parser("accelerate", help="make the fastest model within the accuracy that you can spare")
+    add_run_options(command)
+    command.add_argument("--max-loss", type=float, default=1.0, metavar="POINTS", help="of accuracy; default: 1")
+    command.add_argument("--student", metavar="NAME", help="a smaller pretrained backbone to move to")
+    command.add_argument("--out", type=Path, metavar="FILE", help="default: fast.pth beside the weights")
+    command.set_defaults(run=accelerate, scripts=scripts)
+    return parser
+
+
+def add_run_options(command: Parser) -> None:
+    """For a command that goes back to the photos that a model was trained on."""
     command.add_argument("--weights", default=DEFAULT_WEIGHTS, metavar="FILE", help=f"default: {DEFAULT_WEIGHTS}")
     command.add_argument("--data-dir", metavar="DIR", help="default: the photos that it was trained on")
     command.add_argument("--labels", metavar="TABLE", help="default: as it was trained")
     command.add_argument("--label-column", metavar="NAME", help="default: as it was trained")
-    command.add_argument("--max-loss", type=float, default=1.0, metavar="POINTS", help="of accuracy; default: 1")
-    command.add_argument("--student", metavar="NAME", help="a smaller pretrained backbone to move to")
-    command.add_argument("--out", type=Path, metavar="FILE", help="default: fast.pth beside the weights")
-    command.add_argument("--device", help="auto, cpu, mps, cuda or cuda:N: where it will be used")
-    command.set_defaults(run=accelerate, scripts=scripts)
-    return parser
+    command.add_argument("--device", help="auto, cpu, mps, cuda or cuda:N")
 
 
 def download(args: argparse.Namespace) -> None:
@@ -119,7 +140,7 @@ def export(args: argparse.Namespace) -> None:
     weights = Path(args.weights)
     checkpoint = with_seen_photos(Checkpoint.load(weights), weights).changed(**model_changes(args))
     checkpoint = replace(checkpoint, made_from=checkpoint.made_from or stamp(weights))
-    stem = weights.stem if checkpoint.is_accelerated else "model"  # the original's export stays
+    stem = weights.stem if checkpoint.is_accelerated or checkpoint.task.rule else "model"  # the original's export stays
     out = args.out or weights.with_name(f"{stem}.onnx" if args.kind == "fp32" else f"{stem}-{args.kind}.onnx")
     if out.suffix.lower() != ".onnx":
         raise UserError(f"--out is {out}. Give it a name that ends in .onnx, which is how infer.py knows it.")
@@ -127,6 +148,18 @@ def export(args: argparse.Namespace) -> None:
     data_dir = run.data_dir if run else args.data_dir
     agreement = export_model(checkpoint, args.kind, data_dir, ScanOptions.of(run.settings if run else {}), out)
     print(f"{out}: {out.stat().st_size / 1e6:.1f} MB, {agreement}")
+
+
+def audit(args: argparse.Namespace) -> None:
+    from quickvit.audit.command import run_audit
+
+    run_audit(args, DEFAULT_WEIGHTS)
+
+
+def threshold(args: argparse.Namespace) -> None:
+    from quickvit.threshold.command import run_threshold
+
+    run_threshold(args)
 
 
 def sweep(args: argparse.Namespace) -> None:

@@ -92,6 +92,11 @@ class Datasets:
     def task(self) -> Task:
         return task_for(self.train.labels)
 
+    def families(self, split: str) -> np.ndarray:
+        """A number for each photo of the split, which its relatives share."""
+        places = {path: index for index, path in enumerate(self.found.paths)}
+        return self.found.groups[[places[path] for path in self.splits[split].photos.paths]]
+
     @cached_property
     def signature(self) -> str:
         """The same on any machine that has the same photos in the same splits."""
@@ -112,7 +117,7 @@ def load_datasets(
     layout = scan_training_folder(settings.data_dir, findings, ScanOptions.of(vars(settings)))
     cache = Cache(settings)
     keeps_range = bool(view.value_range) or layout.classes == known_classes  # as the weights learned them
-    folders = _decode(layout, cache, view, keeps_range, settings.data_dir, findings)
+    folders = decode_splits(layout, cache, view, keeps_range, settings.data_dir, findings)
     labels = np.concatenate([folder.labels for folder in folders.values()])
     found = Found.relate([folder.photos for folder in folders.values()], labels, layout.groups, cache, seen)
     ends = np.cumsum([len(folder) for folder in folders.values()])
@@ -140,7 +145,7 @@ def load_datasets(
     return Datasets(splits, findings, found, is_own_split, seen)
 
 
-def _decode(
+def decode_splits(
     layout: Layout, cache: Cache, view: View, keeps_range: bool, root: str, findings: Findings
 ) -> dict[str, PhotoFolder]:
     problems: dict[str, str] = {}

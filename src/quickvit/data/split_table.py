@@ -17,11 +17,11 @@ def write_split(data: Datasets, path: Path) -> None:
         for name, split in data.splits.items():
             reason = "held out from the training photos" if name == "val" and data.is_own_split else ""
             for photo in sorted(split.photos.paths):
-                write([_as_text(photo), name, labels[photo], groups[photo], reason])
+                write([path_text(photo), name, labels[photo], groups[photo], reason])
         for photo, reason in data.findings.left_out_photos():
-            write([_as_text(photo), "left out", labels.get(photo, ""), groups.get(photo, ""), reason])
+            write([path_text(photo), "left out", labels.get(photo, ""), groups.get(photo, ""), reason])
 
 
-def _as_text(path: str) -> str:
+def path_text(path: str) -> str:
     """A spreadsheet would run a path that starts with = or -, and an apostrophe in front would not open."""
     return path if path[0].isalnum() or path[0] in "./\\" else f"./{path}"

@@ -5,7 +5,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.compose import add_prefix_graph
 
-from quickvit.inference.onnx import INPUT, OUTPUT
+from quickvit.inference.onnx import INPUT, OUTPUT, UNFAMILIAR
 
 
 def join_stages(first: onnx.ModelProto, second: onnx.ModelProto, threshold: float) -> onnx.ModelProto:
@@ -37,6 +37,8 @@ def join_stages(first: onnx.ModelProto, second: onnx.ModelProto, threshold: floa
         node("Greater", ["count", "zero"], ["any_unsure"]),
         node("If", ["any_unsure"], [OUTPUT], then_branch=second_stage, else_branch=unchanged),
     ]
+    if len(first.graph.output) > 1:
+        nodes.append(node("Identity", [f"first/{UNFAMILIAR}"], [UNFAMILIAR]))
     weights = [*cheap.initializer, *close.initializer]
     weights += [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()]
     graph = helper.make_graph(nodes, "cascade", first.graph.input, first.graph.output, weights, None, cheap.value_info)

@@ -17,7 +17,8 @@ from quickvit.export.photos import sample_photos
 from quickvit.export.quantise import quantise
 from quickvit.files import atomic_write
 from quickvit.inference.cascade import open_engine
-from quickvit.inference.onnx import FORMAT_VERSION, INPUT, METADATA_KEY, OUTPUT, SEEN_KEY, OnnxEngine
+from quickvit.inference.engine import Answers
+from quickvit.inference.onnx import FORMAT_VERSION, INPUT, METADATA_KEY, OUTPUT, SEEN_KEY, UNFAMILIAR, OnnxEngine
 from quickvit.inference.pytorch import Scorer
 from quickvit.messages import UserError, notice, require
 
@@ -27,6 +28,7 @@ MIN_INT8_PHOTOS = 8
 BATCH_SIZES = (1, 3, 8)
 MAX_GAP = {"fp32": 1e-4, "fp16": 0.03}  # in any probability
 AGREEING_SHARE = 0.75
+MAX_CHANGED_MARKS = 0.05
 MAX_SHIFT = 0.05  # of the probability, in the mean over the photos
 
 
@@ -82,7 +84,7 @@ def _to_onnx(checkpoint: Checkpoint, kind: str, calibration: torch.Tensor | None
             scorer,
             (example,),
             input_names=[INPUT],
-            output_names=[OUTPUT],
+            output_names=[OUTPUT, UNFAMILIAR] if checkpoint.familiarity else [OUTPUT],
             dynamic_shapes=[{0: "batch"}],
             opset_version=OPSET,
             dynamo=True,
@@ -104,6 +106,7 @@ def _serialise(model: Any, checkpoint: Checkpoint) -> bytes:
         "view": "centre_crop" if checkpoint.preprocessing.crop_fraction else "whole",
         "temperature": checkpoint.temperature,
         "cutoffs": checkpoint.task.stored_cutoffs,
+        "rule": checkpoint.task.stored_rule,
         "made_from": checkpoint.made_from,
     }
     model.metadata_props.add(key=METADATA_KEY, value=json.dumps(metadata))
@@ -113,17 +116,17 @@ def _serialise(model: Any, checkpoint: Checkpoint) -> bytes:
 
 def _check(contents: bytes, checkpoint: Checkpoint, pixels: np.ndarray, kind: str) -> str:
     engine, reference = OnnxEngine(contents), open_engine(checkpoint, "cpu")
-    expected = np.concatenate([reference(batch) for batch in np.split(pixels, range(8, len(pixels), 8))])
+    expected, expected_marks = Answers.join(map(reference, np.split(pixels, range(8, len(pixels), 8))))
     # Where a model chooses tokens or stages, rounding can tip a close choice, so a few photos may differ by more.
     chooses = bool(checkpoint.second_stage) or checkpoint.architecture.drops_patches
 
     def gap(ours: np.ndarray, theirs: np.ndarray) -> float:
         return np.quantile(np.abs(ours - theirs).max(axis=1), AGREEING_SHARE if chooses else 1, method="lower")
 
-    singly = np.concatenate([engine(photo[None]) for photo in pixels])
+    singly, marks = Answers.join(engine(photo[None]) for photo in pixels)
     for size in BATCH_SIZES[1:]:
         chosen = np.arange(size) % len(pixels)
-        if not gap(engine.run_whole(pixels[chosen]), singly[chosen]) <= MAX_GAP.get(kind, 0.03):
+        if not gap(engine.run_whole(pixels[chosen]).probabilities, singly[chosen]) <= MAX_GAP.get(kind, 0.03):
             raise UserError(f"the exported model answers differently in a batch of {size}, so it was not written.")
     gaps = np.abs(singly - expected)
     if kind != "int8" and not (found := gap(singly, expected)) <= MAX_GAP[kind]:
@@ -133,6 +136,8 @@ def _check(contents: bytes, checkpoint: Checkpoint, pixels: np.ndarray, kind: st
         )
     if not (shift := (gaps.sum(axis=1) / (singly + expected).sum(axis=1).clip(min=2)).mean()) <= MAX_SHIFT:
         raise UserError(f"{kind} moves this model's probabilities by {shift:.1%}, so it was not written. Use the .pth.")
+    if marks is not None and (changed := np.mean(marks != expected_marks)) > MAX_CHANGED_MARKS:
+        notice(f"The exported model's unfamiliar mark differs from PyTorch's on {changed:.0%} of these photos.")
     if kind != "int8":
         return f"probabilities within {gaps.max():.1e} of PyTorch's"
     same = (checkpoint.task.applies(singly) == checkpoint.task.applies(expected)).all(axis=1).mean()

@@ -10,12 +10,13 @@ import numpy as np
 from quickvit.data.parallel import core_count, ordered_map
 from quickvit.data.preprocess import Preprocessing
 from quickvit.data.seen import SeenPhotos
+from quickvit.inference.engine import Answers
 from quickvit.messages import UserError, is_out_of_ram, notice, require
 from quickvit.task import stored_task
 
 FORMAT_VERSION = 2
 METADATA_KEY, SEEN_KEY = "quickvit", "quickvit_seen"
-INPUT, OUTPUT = "pixels", "probabilities"
+INPUT, OUTPUT, UNFAMILIAR = "pixels", "probabilities", "unfamiliar"
 PHOTOS_A_RUN, RUNS_A_CORE = 2, 4
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 NO_CUDA = 'ONNX Runtime could not start CUDA. Check nvidia-smi, and run: pip install "onnxruntime-gpu[cuda,cudnn]"'
@@ -53,7 +54,8 @@ class OnnxEngine:
             self.classes: list[str] = metadata["classes"]
             self.preprocessing = Preprocessing.from_dict(metadata["preprocessing"])
             self.temperature: float = metadata["temperature"]
-            self.task = stored_task(metadata.get("cutoffs"))
+            self.task = stored_task(metadata)
+            self.tells_unfamiliar = len(self.session.get_outputs()) > 1
             self.made_from: str | None = metadata.get("made_from")
         except (KeyError, ValueError, TypeError) as error:
             raise UserError(f"{name} is not from quickvit: it has no class names. Use tools.py export.") from error
@@ -63,14 +65,14 @@ class OnnxEngine:
         text = self.session.get_modelmeta().custom_metadata_map.get(SEEN_KEY)
         return SeenPhotos.from_text(text) if text else SeenPhotos(is_complete=False)  # format 1
 
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+    def __call__(self, pixels: np.ndarray) -> Answers:
         if self.on_gpu or len(pixels) < self.batch_size // 2:
             return self.run_whole(pixels)
         # With enough photos to go round, cores that each take their own never wait for one another.
         parts = np.array_split(pixels, len(pixels) // PHOTOS_A_RUN)
-        return np.concatenate(list(ordered_map(partial(_run, self._one_thread_session), parts, self.cores)))
+        return Answers.join(ordered_map(partial(_run, self._one_thread_session), parts, self.cores))
 
-    def run_whole(self, pixels: np.ndarray) -> np.ndarray:
+    def run_whole(self, pixels: np.ndarray) -> Answers:
         return _run(self.session, pixels)
 
     @cached_property
@@ -93,5 +95,5 @@ class OnnxEngine:
         return self.runtime.InferenceSession(self.model, options, [*first_choices, (CPU, {})], enable_fallback=False)
 
 
-def _run(session: Any, pixels: np.ndarray) -> np.ndarray:
-    return session.run([OUTPUT], {INPUT: pixels})[0]
+def _run(session: Any, pixels: np.ndarray) -> Answers:
+    return Answers(*session.run(None, {INPUT: pixels}))

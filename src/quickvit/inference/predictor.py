@@ -6,51 +6,36 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple, Protocol, overload
+from typing import NamedTuple, overload
 
 import numpy as np
 from PIL import Image
 
 from quickvit.data.image import Source, UnreadableImage
 from quickvit.data.parallel import chunks, core_count, ordered_map
-from quickvit.data.preprocess import Preprocessing, View
-from quickvit.data.seen import SeenPhotos
+from quickvit.data.preprocess import View
+from quickvit.inference.engine import Engine, check_finite
 from quickvit.messages import UserError
 from quickvit.origin import warn_if_outdated
 from quickvit.settings import checked
-from quickvit.task import Task
 
 # Decoded at a time: fewer than a batch, so that a small folder of large photos still uses every core.
 PHOTOS_FOR_A_THREAD, PHOTOS_FOR_A_PROCESS = 4, 32
 PHOTOS_TO_REPAY_FORKING, SMALL_FILE_BYTES = 512, 200_000
 
 
-class Engine(Protocol):
-    classes: list[str]
-    preprocessing: Preprocessing
-    temperature: float
-    task: Task
-    batch_size: int
-    place: str  # the device, for people to read
-
-    @property
-    def seen(self) -> SeenPhotos:
-        """The photos that it was trained on."""
-
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        """uint8 [B, S, S, 3] -> [B, classes] probabilities."""
-
-
 @dataclass(frozen=True)
 class Prediction:
-    label: str  # the likeliest class
+    label: str  # the likeliest class, unless the model carries a threshold
     probability: float
     probabilities: dict[str, float] = field(repr=False)  # for every class, in the model's order
     path: str | None = None  # None for a Pillow image
     labels: list[str] = field(default_factory=list)  # the classes that apply, the likeliest first; there may be none
+    unfamiliar: bool | None = None  # the photo is unlike the model's own; None from a model that cannot tell
 
     def top(self, count: int) -> list[tuple[str, float]]:
-        return sorted(self.probabilities.items(), key=lambda item: -item[1])[:count]
+        """The label, and then the likeliest of the other classes."""
+        return sorted(self.probabilities.items(), key=lambda item: (item[0] != self.label, -item[1]))[:count]
 
 
 class _Job(NamedTuple):
@@ -76,12 +61,6 @@ def repays_forking(paths: Sequence[str | None]) -> bool:
     if len(first) < PHOTOS_TO_REPAY_FORKING or not all(first):
         return False
     return sum(os.path.getsize(path) for path in first if path and os.path.isfile(path)) < SMALL_FILE_BYTES * len(first)
-
-
-def check_finite(probabilities: np.ndarray) -> np.ndarray:
-    if not np.isfinite(probabilities).all():
-        raise UserError("the model's output is not finite: half precision may overflow for it. Use --device cpu.")
-    return probabilities
 
 
 class Classifier:
@@ -148,19 +127,26 @@ class Classifier:
             workers, ahead = min(core_count(), 8), 2 * self.engine.batch_size // size
             decoded = ordered_map(decode, chunks(chain(first, jobs), size), workers, processes, ahead)
         for batch in chunks(chain.from_iterable(decoded), self.engine.batch_size):
-            readable = [job.pixels for job in batch if job.pixels is not None]
-            rows = iter(check_finite(self.engine(np.stack(readable))) if readable else ())
+            predictions = self._predictions([job for job in batch if not job.error])
             for job in batch:
-                yield job.error or self._prediction(job.path, next(rows))
+                yield job.error or next(predictions)
 
     def _take(self, source: Source) -> _Job:
         if isinstance(source, Image.Image):  # read at once: its owner may close or reuse it when asked for the next
             return _read(self.view, source, None)
         return _Job(os.fspath(source))
 
-    def _prediction(self, path: str | None, probabilities: np.ndarray) -> Prediction:
-        best = int(probabilities.argmax())
-        by_class = dict(zip(self.classes, probabilities.tolist(), strict=True))
-        labels = [self.classes[label] for label in np.flatnonzero(self.engine.task.applies(probabilities[None]))]
-        labels.sort(key=lambda name: -by_class[name])
-        return Prediction(self.classes[best], float(probabilities[best]), by_class, path, labels)
+    def _predictions(self, jobs: list[_Job]) -> Iterator[Prediction]:
+        pixels, task = np.stack([job.pixels for job in jobs if job.pixels is not None]), self.engine.task
+        probabilities, marks = check_finite(self.engine(pixels))
+        answers, applies = task.answers(probabilities), task.applies(probabilities)
+        for row, job in enumerate(jobs):
+            label, by_class = (
+                self.classes[answers[row]],
+                dict(zip(self.classes, probabilities[row].tolist(), strict=True)),
+            )
+            labels = sorted(
+                (self.classes[each] for each in np.flatnonzero(applies[row])), key=lambda name: -by_class[name]
+            )
+            unfamiliar = None if marks is None else bool(marks[row])
+            yield Prediction(label, by_class[label], by_class, job.path, labels, unfamiliar)

@@ -1,6 +1,7 @@
 """Runs a checkpoint in PyTorch: fp32 on a CPU; on CUDA, half precision and a captured graph for single photos."""
 
 import threading
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,10 @@ from quickvit.checkpoint import Checkpoint
 from quickvit.data.normalise import Normalise, channels_first
 from quickvit.devices import choose_device
 from quickvit.graphs import capture, on_stream
+from quickvit.inference.engine import Answers
 from quickvit.memory import BatchLimit
 from quickvit.messages import first_line, notice
+from quickvit.model.familiarity import Familiarity, observe
 from quickvit.model.kernels import any_shape_attention, use_fastest_linear
 from quickvit.runtime import photos_to_score
 
@@ -24,18 +27,25 @@ cuda_lock = threading.Lock()
 
 
 class Scorer(nn.Module):
-    """uint8 [B, S, S, 3] pixels -> [B, classes] calibrated probabilities. This is also what gets exported."""
+    """From uint8 [B, S, S, 3] pixels to the fields of Answers. This is also what gets exported."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
         self.normalise = Normalise(checkpoint.preprocessing)
         self.model = checkpoint.build_model()
         self.temperature, self.task = checkpoint.temperature, checkpoint.task
+        self.familiarity = Familiarity(checkpoint.familiarity) if checkpoint.familiarity else None
         self.eval()
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         images = self.normalise(channels_first(pixels)).to(self.model.pos_embed.dtype)
-        return self.task.probabilities(self.model(images).float() / self.temperature)
+        seen = observe(self.model, images)
+        probabilities = self.task.probabilities(seen.outputs.float() / self.temperature)
+        return (probabilities, self.familiarity(seen)) if self.familiarity else (probabilities,)
+
+
+def _on_host(outputs: Iterable[Tensor]) -> Answers:
+    return Answers(*(output.cpu().numpy() for output in outputs))
 
 
 class Captured(NamedTuple):
@@ -43,18 +53,19 @@ class Captured(NamedTuple):
 
     pixels: Tensor
     graph: torch.cuda.CUDAGraph
-    probabilities: Tensor
+    outputs: tuple[Tensor, ...]
 
-    def __call__(self, photo: Tensor) -> np.ndarray:
+    def __call__(self, photo: Tensor) -> Answers:
         self.pixels.copy_(photo)
         self.graph.replay()
-        return self.probabilities.cpu().numpy()
+        return _on_host(self.outputs)
 
 
 class TorchEngine:
     def __init__(self, checkpoint: Checkpoint, device: str) -> None:
         self.classes, self.preprocessing = checkpoint.classes, checkpoint.preprocessing
         self.temperature, self.task, self.seen = checkpoint.temperature, checkpoint.task, checkpoint.seen
+        self.tells_unfamiliar = bool(checkpoint.familiarity)
         self.device = choose_device(device)
         self.place = str(self.device)
         self.limit = BatchLimit(min(256, photos_to_score(self.device, checkpoint.architecture.kept_patches)))
@@ -69,7 +80,7 @@ class TorchEngine:
         self.captured: Captured | None = None
 
     @torch.inference_mode()
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+    def __call__(self, pixels: np.ndarray) -> Answers:
         batch = torch.from_numpy(pixels)
         if self.device.type != "cuda":
             return self._run(batch)
@@ -77,18 +88,19 @@ class TorchEngine:
             if len(batch) == 1 and self.captured:
                 return self.captured(batch)
             with any_shape_attention():
-                probabilities = self._run(batch)
+                answers = self._run(batch)
                 self.single_photos += len(batch) == 1
                 if len(batch) == 1 and self.single_photos == SINGLE_PHOTOS_BEFORE_CAPTURE:
-                    self.captured = self._capture(batch, probabilities)
-            return probabilities
+                    self.captured = self._capture(batch, answers.probabilities)
+            return answers
 
     def scorer_for(self, pixels: np.ndarray) -> Scorer:
         return self.scorer
 
-    def _run(self, batch: Tensor) -> np.ndarray:
-        def in_parts(size: int) -> np.ndarray:
-            return torch.cat([self.scorer(part.to(self.device)) for part in batch.split(size)]).cpu().numpy()
+    def _run(self, batch: Tensor) -> Answers:
+        def in_parts(size: int) -> Answers:
+            outputs = [self.scorer(part.to(self.device)) for part in batch.split(size)]
+            return _on_host(map(torch.cat, zip(*outputs, strict=True)))
 
         return self.limit.run(in_parts)
 
@@ -99,7 +111,7 @@ class TorchEngine:
             with on_stream(torch.cuda.Stream()):
                 self.scorer(pixels)
                 captured = Captured(pixels, *capture(lambda: self.scorer(pixels)))
-            if np.abs(captured(photo) - expected).max() <= MAX_GRAPH_GAP:
+            if np.abs(captured(photo).probabilities - expected).max() <= MAX_GRAPH_GAP:
                 return captured
             reason = "its answers differ"
         except RuntimeError as error:

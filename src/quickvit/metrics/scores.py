@@ -85,6 +85,14 @@ class Scores(ABC):
         """NaN for a class that was never predicted."""
         return ratio((self.said & self.truth).sum(axis=0), self.said.sum(axis=0))
 
+    def precision_recall_curve(self, label: int, points: int) -> tuple[np.ndarray, np.ndarray]:
+        """The recall and the precision of one class, at up to so many cut-offs, from the highest."""
+        column = self.probabilities[:, label]
+        everyone, own = np.sort(column), np.sort(column[self.truth[:, label]])
+        cutoffs = np.unique(own[np.linspace(0, len(own) - 1, points, dtype=int)])[::-1]
+        hits, said = (len(each) - np.searchsorted(each, cutoffs) for each in (own, everyone))
+        return hits / len(own), hits / said
+
     def standard_error(self, is_balanced: bool) -> float:
         """Of the headline, with one imagined hit and one miss."""
         score, count = self.headline(is_balanced)

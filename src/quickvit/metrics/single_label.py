@@ -48,7 +48,7 @@ class SingleLabelScores(Scores):
         return self.severity(), self.is_right
 
     def severity(self) -> np.ndarray:
-        return self.probabilities.max(axis=1)
+        return self.probabilities[self.said]
 
     def confusions(self) -> list[tuple[int, int, int]]:
         """The confusion matrix's non-zero cells as (true, predicted, photos), the largest first."""

@@ -1,5 +1,7 @@
 """The Vision Transformer: patches in, one score a class out."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -8,6 +10,12 @@ from quickvit.model.layers import EncoderBlock, PatchEmbed
 from quickvit.model.pooling import average_patches
 from quickvit.model.position import resample_positions, wave_positions
 from quickvit.model.stem import ConvStem
+
+Watch = Callable[[int, Tensor], None]  # lets a caller look at each block's output, with the block's number
+
+
+def unwatched(index: int, tokens: Tensor) -> None:
+    pass
 
 
 class VisionTransformer(nn.Module):
@@ -59,10 +67,11 @@ class VisionTransformer(nn.Module):
         positions = resample_positions(self.pos_embed, grid_size, cls.shape[1])  # they stretch to fit other sizes
         return self.pos_drop(torch.cat([cls, patches], dim=1) + positions)
 
-    def encode(self, tokens: Tensor) -> Tensor:
+    def encode(self, tokens: Tensor, watch: Watch = unwatched) -> Tensor:
         """[B, 1 + 196, D] -> [B, 1, D]"""
-        for block in self.blocks:
+        for index, block in enumerate(self.blocks):
             tokens = block(tokens, self.needs_only_cls(block))
+            watch(index, tokens)
         return tokens
 
     def needs_only_cls(self, block: nn.Module) -> bool:
@@ -75,9 +84,9 @@ class VisionTransformer(nn.Module):
             return self.norm(tokens[:, 0])
         return average_patches(tokens, self.norm, self.architecture)
 
-    def features(self, images: Tensor) -> Tensor:
+    def features(self, images: Tensor, watch: Watch = unwatched) -> Tensor:
         """[B, 3, 224, 224] -> [B, D]: all that the model has to say about each photo."""
-        return self.pool(self.encode(self.embed(images)))
+        return self.pool(self.encode(self.embed(images), watch))
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.features(images))  # [B, classes]
+    def forward(self, images: Tensor, watch: Watch = unwatched) -> Tensor:
+        return self.head(self.features(images, watch))  # [B, classes]

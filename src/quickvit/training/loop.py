@@ -81,11 +81,11 @@ class Trainer:
                 lr = schedule.lr(schedule.updates_done(progress.epoch, progress.seen))
                 train_loss, speed = progress.loss_sum / progress.seen, progress.seen / progress.seconds
                 is_val_due = progress.epoch % schedule.settings.val_every == 0 or progress.epoch == schedule.last_epoch
-                val_logits = self.validator.logits("val") if is_val_due else None
-                self.recorder.end_epoch(progress.epoch, train_loss, lr, speed, val_logits)
+                val = self.validator.observe_val() if is_val_due else None
+                self.recorder.end_epoch(progress.epoch, train_loss, lr, speed, val)
         # --resume with fewer epochs can end a run between two validations.
         if progress.epoch - 1 > max((row["epoch"] for row in progress.history), default=0):
-            self.recorder.keep_if_best(progress.epoch - 1, self.validator.logits("val"))
+            self.recorder.keep_if_best(progress.epoch - 1, self.validator.observe_val())
 
     def train_epoch(self, meter: Meter, stop: Event) -> None:
         schedule, recorder, data = self.schedule, self.recorder, self.validator.data

@@ -11,6 +11,7 @@ from torch.nn.utils import get_total_norm
 from quickvit.checkpoint import Checkpoint, load_weights
 from quickvit.messages import UserError, first_line, notice
 from quickvit.metrics.scores import Scores
+from quickvit.model.familiarity import Observation
 from quickvit.training.calibration import calibrate
 from quickvit.training.objective import Objective
 from quickvit.training.run import Run
@@ -65,18 +66,18 @@ class Recorder:
                 problem = f"best.pth cannot be used, and is now best.pth.unreadable ({first_line(error)})."
             notice(f"{problem} The resumed weights take its place until an epoch beats them.")
             progress.best = []
-            self.keep_if_best(progress.epoch - 1, validator.logits("val"))
+            self.keep_if_best(progress.epoch - 1, validator.observe_val())
             return
         if self.run.resumed and self.run.state and self.run.state.data != self.data.signature:
             load_weights(validator.model, best.model)  # its score was on other val photos
             progress.best = self._score(validator.logits("val"))[0]
             load_weights(validator.model, self.run.resumed.model)
 
-    def end_epoch(self, epoch: int, train_loss: float, lr: float, speed: float, val_logits: Tensor | None) -> None:
+    def end_epoch(self, epoch: int, train_loss: float, lr: float, speed: float, seen: Observation | None) -> None:
         """An epoch that was not validated is not saved, and gets no line in metrics.jsonl."""
         progress, line = self.progress, f"epoch {epoch}/{self.schedule.last_epoch}  train loss {train_loss:.3f}"
-        if val_logits is not None:
-            val, val_loss = self.keep_if_best(epoch, val_logits)
+        if seen:
+            val, val_loss = self.keep_if_best(epoch, seen)
             figures = {f"val_{name}": value for name, value in val.figures().items()}
             progress.history.append(
                 {"epoch": epoch, "train_loss": train_loss, "val_loss": val_loss, **figures}
@@ -86,20 +87,22 @@ class Recorder:
             score = f"val {val.measure} {val.score:.1%}{balanced}"
             line = f"{line}  val loss {val_loss:.3f}  {score}" if epoch else score
         progress.epoch, progress.seen, progress.loss_sum, progress.seconds = epoch + 1, 0, 0.0, 0.0
-        if val_logits is not None:
+        if seen:
             self.save_last()
         if epoch:
             notice(f"{line}  {speed:,.0f} photos/s{'  best' if progress.best_epoch == epoch else ''}")
         else:
             notice(f"Fitted a new head on the frozen backbone: {line}.")
 
-    def keep_if_best(self, epoch: int, val_logits: Tensor) -> tuple[Scores, float]:
-        """Returns the val scores and the val loss."""
-        score, val = self._score(val_logits)
-        if self.run.runtime.processes.from_main(lambda: score > self.progress.best or self._is_as_good(epoch, val)):
-            self.progress.best, self.progress.best_epoch, self.best_val_logits = score, epoch, val_logits
-            temperature, task = calibrate(val_logits, torch.from_numpy(val.labels))
-            self.run.outputs.save("best.pth", replace(self._checkpoint(), temperature=temperature, task=task))
+    def keep_if_best(self, epoch: int, seen: Observation, train: Observation | None = None) -> tuple[Scores, float]:
+        """From what the model makes of val, and of train if that is at hand. Returns the val scores and loss."""
+        runtime, (score, val) = self.run.runtime, self._score(seen.outputs)
+        if runtime.processes.from_main(lambda: score > self.progress.best or self._is_as_good(epoch, val)):
+            self.progress.best, self.progress.best_epoch, self.best_val_logits = score, epoch, seen.outputs
+            temperature, task = calibrate(seen.outputs, torch.from_numpy(val.labels))
+            best = replace(self._checkpoint(), temperature=temperature, task=task)
+            familiarity = self.validator.observer.familiarity(self.data, runtime, seen, train)
+            self.run.outputs.save("best.pth", replace(best, familiarity=familiarity))
         return val, -score[1]
 
     def _is_as_good(self, epoch: int, val: Scores) -> bool:
@@ -144,7 +147,7 @@ class Recorder:
         """best.pth and its scores. This is the only time that test is looked at."""
         validator = self.validator
         if not self.progress.best:  # trained weights with no epochs to run, only put to other settings
-            self.keep_if_best(0, validator.logits("val"))
+            self.keep_if_best(0, validator.observe_val())
         best = self.run.outputs.load("best.pth")
         load_weights(validator.model, best.model)
         logits = validator.logits("val") if self.best_val_logits is None else self.best_val_logits

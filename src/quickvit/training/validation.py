@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -16,10 +17,12 @@ from quickvit.data.preprocess import Preprocessing
 from quickvit.memory import BatchLimit
 from quickvit.messages import progress_bar
 from quickvit.metrics.scores import Scores
+from quickvit.model.familiarity import Observation, observe
 from quickvit.model.kernels import any_shape_attention
-from quickvit.model.vit import VisionTransformer
+from quickvit.model.vit import VisionTransformer, Watch
 from quickvit.runtime import Runtime, photos_to_score
 from quickvit.task import Task
+from quickvit.training.familiarity import companions, fit_familiarity
 from quickvit.training.run import Run
 
 
@@ -52,6 +55,34 @@ def run_over(function: Callable[[Tensor], Tensor], normalise: Normalise, loader:
     return torch.cat([part for parts in processes.gather(limit.run(run_my_share)) for part in parts])
 
 
+@dataclass(frozen=True)
+class Observer:
+    """Gives a model's outputs, and its descriptors from the same pass."""
+
+    model: VisionTransformer
+    normalise: Normalise
+    limit: BatchLimit
+
+    def __call__(self, loader: Loader, function: Callable[[Tensor, Watch], Tensor] | None = None) -> Observation:
+        def side_by_side(images: Tensor) -> Tensor:
+            return torch.cat([part.flatten(1).float() for part in observe(self.model, images, function)], dim=1)
+
+        self.model.eval()
+        dim, rows = self.model.architecture.embed_dim, run_over(side_by_side, self.normalise, loader, self.limit)
+        return Observation(rows[:, : -2 * dim].contiguous(), rows[:, -2 * dim :].unflatten(1, (2, dim)))
+
+    def familiarity(
+        self, data: Datasets, runtime: Runtime, val: Observation, train: Observation | None = None
+    ) -> dict[str, Tensor]:
+        """The few training photos that it needs are run now, unless `train` has them all."""
+        chosen, others = companions(data.train, data.val), val.descriptors[:0]
+        if train:
+            others = train.descriptors[chosen]
+        elif len(chosen):
+            others = self(Loader(data.train.photos.subset(chosen), runtime, gpu_share=0)).descriptors
+        return fit_familiarity(val, data.families("val"), others, data.task.is_multi_label)
+
+
 @torch.no_grad()
 def scoring_seconds(model: VisionTransformer, runtime: Runtime, limit: BatchLimit) -> float:
     """For one photo, with all the processes sharing the work."""
@@ -79,6 +110,7 @@ class Validator:
         self.limit = BatchLimit(
             size if run.runtime.device.type == "cuda" else min(size, run.settings.training.batch_size)
         )
+        self.observer = Observer(model, self.normalise, self.limit)
 
     def run(self, function: Callable[[Tensor], Tensor], split: str) -> Tensor:
         self.model.eval()
@@ -88,6 +120,9 @@ class Validator:
     @cached_property
     def seconds_a_photo(self) -> float:
         return scoring_seconds(self.model, self.runtime, self.limit)
+
+    def observe_val(self) -> Observation:
+        return self.observer(self.loaders["val"])
 
     def logits(self, split: str) -> Tensor:
         return self.run(self.model, split)

@@ -33,21 +33,22 @@ class Head(NamedTuple):
 def linear_probe(validator: Validator, recorder: Recorder) -> None:
     """Epoch 0. It competes for best.pth, so training that goes wrong costs nothing but time."""
     model, data, started = validator.model, validator.data, time.perf_counter()
-    features = validator.run(model.features, "train")
-    speed = len(features) / (time.perf_counter() - started)
-    val_features = validator.run(model.features, "val")
+    train = validator.observer(validator.loaders["train"], model.features)
+    speed = len(data.train) / (time.perf_counter() - started)
+    val = validator.observer(validator.loaders["val"], model.features)
+    features, val_features = train.outputs, val.outputs
     labels, val_labels = torch.from_numpy(data.train.labels), torch.from_numpy(data.val.labels)
     training = recorder.run.settings.training
     fit_head(model.head, (features, labels), (val_features, val_labels), data.is_imbalanced, quick=training.retrains)
     weight, bias = model.head.weight.detach().cpu(), model.head.bias.detach().cpu()
     train_loss = data.task.loss(F.linear(features, weight, bias), labels).mean().item()
-    val_logits = F.linear(val_features, weight, bias)
-    recorder.keep_if_best(0, val_logits)
+    val = val._replace(outputs=F.linear(val_features, weight, bias))
+    recorder.keep_if_best(0, val, train)
     # A head that is already sure leaves the backbone little to learn. A multi-label head is seldom sure.
     if training.epochs and training.label_smoothing and not data.task.is_multi_label:
         for parameter in model.head.parameters():
             parameter.detach().mul_(SOFTENING)
-    recorder.end_epoch(0, train_loss, 0.0, speed, val_logits)
+    recorder.end_epoch(0, train_loss, 0.0, speed, val)
 
 
 def fit_head(

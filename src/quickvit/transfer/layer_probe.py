@@ -15,6 +15,7 @@ from quickvit.data.dataset import Datasets
 from quickvit.data.loader import Loader
 from quickvit.data.normalise import Normalise
 from quickvit.memory import BatchLimit
+from quickvit.model.familiarity import middle_block
 from quickvit.model.vit import VisionTransformer
 from quickvit.runtime import Runtime, photos_to_score
 from quickvit.training.validation import run_over
@@ -23,7 +24,6 @@ from quickvit.transfer.discriminant import Discriminant
 GRID_SIZE = 7
 PHOTOS, MAX_CLASSES, FOLDS = 240, 60, 4
 SHRINKAGE = 1.0
-MIDDLE = 2 / 3  # of the depth
 MIN_GAIN = 0.6  # in the log odds of a right answer: from 50% to 65%, or from 90% to 94%
 
 
@@ -46,9 +46,8 @@ def layer_accuracies(backbone: Checkpoint, data: Datasets, runtime: Runtime) -> 
 def _sample(data: Datasets) -> tuple[np.ndarray, np.ndarray]:
     """Equally many photos of the largest classes, and a fold for each. A family gives one, or twins would flatter."""
     train, rng = data.train, np.random.default_rng(0)
-    places = {path: index for index, path in enumerate(data.found.paths)}
     order = np.argsort(train.photos.facts["digest"])  # by content, so that names and folders make no difference
-    families = data.found.groups[[places[train.photos.paths[index]] for index in order]]
+    families = data.families("train")[order]
     labels = train.strata
     distinct = rng.permutation(order[np.sort(np.unique(families * (labels.max() + 1) + labels[order], True)[1])])
     largest = np.argsort(-np.bincount(labels[distinct]), kind="stable")[:MAX_CLASSES]
@@ -62,7 +61,7 @@ def _features(model: VisionTransformer, images: Tensor) -> Tensor:
     for block in model.blocks:
         tokens = block(tokens)
         outputs.append(tokens)
-    read = [model.norm(outputs[max(0, round(MIDDLE * len(outputs)) - 1)]), model.norm(tokens)]
+    read = [model.norm(outputs[middle_block(len(outputs))]), model.norm(tokens)]
     return torch.stack([torch.cat([layer[:, 0], layer.mean(dim=1)], dim=1) for layer in read], dim=1)
 
 

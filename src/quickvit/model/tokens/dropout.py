@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quickvit.model.tokens.gather import best_patches, take
-from quickvit.model.vit import VisionTransformer
+from quickvit.model.vit import VisionTransformer, Watch, unwatched
 
 
 class PatchDropoutViT(VisionTransformer):
@@ -16,7 +16,7 @@ class PatchDropoutViT(VisionTransformer):
         super().__init__(*args, **options)
         self.patch_dropout, self.first_block = patch_dropout, first_block
 
-    def encode(self, tokens: Tensor) -> Tensor:
+    def encode(self, tokens: Tensor, watch: Watch = unwatched) -> Tensor:
         for index, block in enumerate(self.blocks):
             if self.training and index == self.first_block:
                 prefix = self.architecture.prefix_tokens
@@ -24,4 +24,5 @@ class PatchDropoutViT(VisionTransformer):
                 count = max(1, round(scores.shape[1] * (1 - self.patch_dropout)))
                 tokens = take(tokens, best_patches(scores, count, prefix))
             tokens = block(tokens, self.needs_only_cls(block))
+            watch(index, tokens)
         return tokens

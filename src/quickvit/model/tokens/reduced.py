@@ -6,7 +6,7 @@ from quickvit.model.architecture import Architecture
 from quickvit.model.pooling import average_patches
 from quickvit.model.tokens.reducer import reduce_tokens
 from quickvit.model.tokens.router import make_router
-from quickvit.model.vit import VisionTransformer
+from quickvit.model.vit import VisionTransformer, Watch, unwatched
 
 
 class ReducedViT(VisionTransformer):
@@ -16,14 +16,15 @@ class ReducedViT(VisionTransformer):
         super().add_layers(architecture, num_classes, dropout, drop_path)
         self.router = make_router(architecture)
 
-    def features(self, images: Tensor) -> Tensor:
+    def features(self, images: Tensor, watch: Watch = unwatched) -> Tensor:
         tokens = self.embed(images)
         if self.router:
             tokens, _ = self.router(tokens)
         if not self.architecture.merges_or_prunes:
-            return self.pool(self.encode(tokens))
-        for trace in reduce_tokens(self.blocks, tokens, self.architecture):
+            return self.pool(self.encode(tokens, watch))
+        for index, trace in enumerate(reduce_tokens(self.blocks, tokens, self.architecture)):
             tokens, sizes = trace.tokens, trace.sizes
+            watch(index, tokens)
         if self.architecture.reads_cls:
             return self.pool(tokens)
         return average_patches(tokens, self.norm, self.architecture, sizes)

@@ -13,7 +13,7 @@ from quickvit.messages import UserError
 LABEL_HEADER = re.compile(r"(label|class|target)(s|es)?(names?|ids?|idx|index|text)?")
 BOOKKEEPING_HEADER = re.compile(
     r"(image|img|file)?(width|height|size|bytes|format|extension|channels)|[xy](min|max|[12])|(min|max)[xy]|roi[xy][12]"
-    r"|(k?fold|index|unnamed\d*|date|time(stamp)?|url|source|licen[cs]e|author|notes?|comments?|reason|score)"
+    r"|(k?fold|index|unnamed\d*|date|time(stamp)?|url|source|licen[cs]e|author|notes?|comments?|reason|score|suggested)"
 )
 MAX_NUMBERS = 20  # a column with more different decimals than this is a measurement
 SHOWN = 8

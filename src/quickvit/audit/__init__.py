@@ -1,0 +1,1 @@
+"""`tools.py audit`: finds the labels and the photos that deserve a second look."""

@@ -1,0 +1,1 @@
+"""`tools.py threshold`: catches a chosen share of one class."""
