@@ -54,7 +54,7 @@ def run_in_turns(engines: dict[str, Engine], pixels: np.ndarray) -> tuple[dict[s
     for turn in in_batches(pixels, TURN_PHOTOS):
         for name, engine in engines.items():
             started = time.perf_counter()
-            answers[name] += map(engine, in_batches(turn[:BASE_PHOTOS] if name == BASE else turn, engine.batch_size))
+            answers[name].append(run_all(engine, turn[:BASE_PHOTOS] if name == BASE else turn))
             seconds[name] += time.perf_counter() - started
     joined = {name: np.concatenate(parts) for name, parts in answers.items()}
     return joined, {name: len(joined[name]) / seconds[name] for name in engines}

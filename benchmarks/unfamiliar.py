@@ -14,7 +14,7 @@ from PIL import Image
 from quickvit import Classifier
 from quickvit.inference.pytorch import TorchEngine
 
-TIMED_ROUNDS = 40
+TIMED_PHOTOS = 40
 
 
 def spread(folder: Path, count: int) -> list[Path]:
@@ -29,14 +29,15 @@ def frames() -> list[Image.Image]:
     return [Image.fromarray(pixels) for pixels in (*flat, noise, noise[..., 0])]
 
 
-def added_time(engine: TorchEngine) -> float:
-    """For one photo, where it weighs most. The two take turns."""
-    pixels, scorer = np.zeros((1, *[engine.preprocessing.view.side] * 2, 3), np.uint8), engine.scorer
-    choices, seconds = (scorer.familiarity, None), np.zeros((TIMED_ROUNDS, 2))
+def added_time(engine: TorchEngine, photos: int) -> float:
+    """With the mark and without it take turns."""
+    pixels, scorer = np.zeros((photos, *[engine.preprocessing.view.side] * 2, 3), np.uint8), engine.scorer
+    choices, seconds = (scorer.familiarity, None), np.zeros((max(10, TIMED_PHOTOS // photos), 2))
     for turn, choice in np.ndindex(seconds.shape):
         scorer.familiarity, started = choices[choice], time.perf_counter()
         engine(pixels)
         seconds[turn, choice] = time.perf_counter() - started
+    scorer.familiarity = choices[0]
     return float(np.median(seconds[:, 0] / seconds[:, 1])) - 1
 
 
@@ -56,9 +57,12 @@ def main() -> None:
             [bool(answer.unfamiliar) for answer in classifier.predict(photos)]
             for photos in (spread(folder, args.own), others, frames())
         ]
-        cost = f"{added_time(engine):.1%}" if isinstance(engine := classifier.engine, TorchEngine) else ""
-        rows.append([folder.name, *(f"{np.mean(each):.1%}" for each in marks), cost])
-    print_table(["Set", "Own test photos", "Other sets' photos", "Blank and noise frames", "Added time"], rows)
+        engine, costs = classifier.engine, [np.nan] * 2
+        if isinstance(engine, TorchEngine):
+            costs = [added_time(engine, photos) for photos in (1, engine.batch_size)]
+        rows.append([folder.name, *(f"{share:.1%}" for share in (*map(np.mean, marks), *costs))])
+    header = ["Set", "Own test photos", "Other sets' photos", "Blank and noise frames"]
+    print_table([*header, "Added time, one photo", "In a batch"], rows)
 
 
 if __name__ == "__main__":

@@ -39,9 +39,13 @@ class Scorer(nn.Module):
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         images = self.normalise(channels_first(pixels)).to(self.model.pos_embed.dtype)
+        if not self.familiarity:
+            return (self.probabilities(self.model(images)),)
         seen = observe(self.model, images)
-        probabilities = self.task.probabilities(seen.outputs.float() / self.temperature)
-        return (probabilities, self.familiarity(seen)) if self.familiarity else (probabilities,)
+        return self.probabilities(seen.outputs), self.familiarity(seen)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return self.task.probabilities(logits.float() / self.temperature)
 
 
 def _on_host(outputs: Iterable[Tensor]) -> Answers:
