@@ -23,6 +23,7 @@ gpu-check: $(DEV)
 	$(PY) benchmarks/gpu_check.py
 
 $(VENV)/.basics: requirements.txt
+	@$(PYTHON) -c "import sys; sys.version_info < (3, 11) and sys.exit('quickvit needs Python 3.11 or later, and this is %d.%d. Name another, as in: make demo PYTHON=python3.12' % sys.version_info[:2])"
 	$(PYTHON) -m venv $(VENV)
 	$(PY) -m pip install -r requirements.txt
 	touch $@

@@ -1,4 +1,4 @@
-"""download, audit, evaluate, threshold, export, sweep and accelerate; see --help."""
+"""download, audit, evaluate, threshold, export, serve, sweep and accelerate; see --help."""
 
 import sys
 from pathlib import Path

@@ -43,7 +43,7 @@ class Clone:
         self.folder = folder
         for script in ("train.py", "infer.py", "tools.py"):
             shutil.copy(REPO / script, folder)
-        (folder / "src").symlink_to(REPO / "src")
+        shutil.copytree(REPO / "src", folder / "src")  # on Windows, a link takes special rights
         values = PINNED | {"presets": runpy.run_path(str(REPO / "config.py"))["presets"]}
         (folder / "config.py").write_text("".join(f"{name} = {value!r}\n" for name, value in values.items()))
 
@@ -107,6 +107,13 @@ def trained(clone, tmp_path_factory):
     write_set(folder / "data", ("bird", "cat", "dog"), train=24, val=9, test=4)
     clone.train(data_dir=folder / "data", output_dir=folder / "weights", epochs=3)
     return folder
+
+
+@pytest.fixture(scope="session")
+def exported_model(clone, trained, tmp_path_factory):
+    out = tmp_path_factory.mktemp("exported") / "model.onnx"
+    assert clone.run("tools", "export", weights=trained / "weights/best.pth", out=out).status == 0
+    return out
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Each cheaper model trains, resumes, infers, shows attention and exports like the plain one."""
 
 import json
-import os
 import signal
 from dataclasses import replace
 from pathlib import Path
@@ -40,7 +39,7 @@ def test_a_variant_does_all_that_the_plain_model_does(clone, data, trained, monk
     clone.train(**flags, output_dir="whole")
     with monkeypatch.context() as patch:
         patch.setattr(
-            Execution, "__call__", lambda *a, call=Execution.__call__: os.kill(os.getpid(), signal.SIGTERM) or call(*a)
+            Execution, "__call__", lambda *a, call=Execution.__call__: signal.raise_signal(signal.SIGTERM) or call(*a)
         )
         assert clone.run("train", **flags).status == 130
     assert "Teacher" not in clone.train("--resume").err

@@ -8,6 +8,7 @@ from support import SPEEDRUN, TORCHRUN, assert_close_runs, history_in, write_set
 
 from quickvit import Classifier
 from quickvit.data.loader import Loader
+from quickvit.inference.engine import Answers
 from quickvit.inference.pytorch import Captured
 from quickvit.memory import free_memory
 from quickvit.processes import ProcessGroup
@@ -73,6 +74,7 @@ def test_half_precision_and_the_captured_graph_agree_with_the_cpu(trained):
     for results in (gpu.predict(photos), [gpu.predict(photo) for photo in photos]):
         assert [result.probabilities["cat"] for result in results] == pytest.approx(expected, abs=0.01)
     assert gpu.engine.captured
+    np.testing.assert_allclose(gpu.embed(photos), cpu.embed(photos), atol=0.03)
 
 
 def test_dropping_one_model_leaves_anothers_graph_working(trained):
@@ -85,7 +87,7 @@ def test_dropping_one_model_leaves_anothers_graph_working(trained):
 
 
 def test_a_wrong_graph_for_single_photos_is_not_used(trained, monkeypatch, capsys):
-    monkeypatch.setattr(Captured, "__call__", lambda self, photo: self.probabilities.cpu().numpy() * 0)
+    monkeypatch.setattr(Captured, "__call__", lambda self, photo: Answers(self.outputs[0].cpu().numpy() * 0))
     classifier, photos = Classifier.load(trained / "weights/best.pth", "cuda"), sorted(trained.glob("data/val/*/*"))
     assert all(classifier.predict(photo).probability > 0.3 for photo in photos)
     assert capsys.readouterr().err.count("does not work as a CUDA graph") == 1

@@ -1,7 +1,6 @@
 """The update as a CUDA graph. Without a GPU, a list of the recorded operations stands in for the graph."""
 
 import math
-import os
 import signal
 from contextlib import nullcontext
 from dataclasses import replace
@@ -117,7 +116,7 @@ def test_a_graph_skips_a_non_finite_update_and_resumes(clone, device, monkeypatc
         train_plainly(clone, device=device, **RECIPES[name])
     with monkeypatch.context() as patch:
         at_update(patch, 3, poison)
-        at_update(patch, 4, lambda batch: os.kill(os.getpid(), signal.SIGTERM) or batch)
+        at_update(patch, 4, lambda batch: signal.raise_signal(signal.SIGTERM) or batch)
         stopped = clone.run("train", device=device, **RECIPES[name])
     assert stopped.status == 130 and AS_A_GRAPH in stopped.err
     assert AS_A_GRAPH in clone.train("--resume").err

@@ -1,6 +1,5 @@
 """Runs that fit themselves to a time. The clock here is a made-up one, which only the work moves on."""
 
-import os
 import re
 import shutil
 import signal
@@ -80,7 +79,7 @@ def test_a_resumed_run_keeps_its_plan_on_a_slower_machine(clone, data, clock, mo
     def interrupted(updater, batch, lr):
         real_updates.extend([lr] * bool(lr))
         if lr and len(real_updates) == 6:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
         return update(updater, batch, lr)
 
     monkeypatch.setattr(Updater, "update", interrupted)
@@ -106,7 +105,7 @@ def test_a_run_that_is_cut_short_between_validations_is_still_scored(clone, data
     def interrupted(*args):
         done.append(True)
         if len(done) == 10:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
         return update(*args)
 
     monkeypatch.setattr(Updater, "update", interrupted)

@@ -184,7 +184,7 @@ def test_a_stopped_run_and_two_processes_reach_the_same_weights(clone, colours, 
     def interrupted(*args):
         done.append(True)
         if len(done) == 13:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
         return update(*args)
 
     monkeypatch.setattr(Updater, "update", interrupted)

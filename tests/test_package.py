@@ -19,6 +19,7 @@ EXTRAS = {
     "datasets",
     "audit",
     "threshold",
+    "serve",
     "commands",
 }
 
@@ -29,10 +30,13 @@ def test_a_wheel_does_the_main_job_outside_the_checkout():
         assert {name.split("/")[0] for name in wheel.namelist() if "dist-info" not in name} == {"quickvit"}
         wheel.extractall("site")
 
+    def python(*args):
+        env = os.environ | {"PYTHONPATH": str(Path("site").resolve())}
+        return subprocess.run([sys.executable, *args], env=env, capture_output=True, text=True)
+
     def quickvit(*args):
         code = "from quickvit.commands import installed as i; assert 'site' in i.SCRIPTS.parts; i.main()"
-        env = os.environ | {"PYTHONPATH": str(Path("site").resolve())}
-        return subprocess.run([sys.executable, "-c", code, *args], env=env, capture_output=True, text=True)
+        return python("-c", code, *args)
 
     write_set("data")
     assert quickvit("init").returncode == 0
@@ -42,6 +46,11 @@ def test_a_wheel_does_the_main_job_outside_the_checkout():
     assert quickvit("train", "--config", "config.py", "--epochs", "6").returncode == 0
     assert Path("weights/report.html").exists()
     assert quickvit("infer", "data/val/dog/0.jpg").stdout.startswith("data/val/dog/0.jpg: dog")
+
+    notebook = """import quickvit; assert "site" in quickvit.__file__
+classifier = quickvit.train(data_dir="data", config="config.py", epochs=6)
+print(classifier.predict(open("data/val/dog/0.jpg", "rb")).label, classifier.embed(["data/val/cat/0.jpg"]).shape)"""
+    assert python("-c", notebook).stdout.endswith("dog (1, 16)\n")
 
 
 def imports():
@@ -69,7 +78,7 @@ def test_the_core_never_imports_an_extra():
     found = imports()
     assert {package(module) for module in found} > EXTRAS
     for module, others in found.items():
-        if package(module) not in EXTRAS:
+        if package(module) not in EXTRAS | {"__init__"}:  # which only gathers the public names
             assert not {package(other) for other in others} & EXTRAS, module
 
 

@@ -1,6 +1,5 @@
 import errno
 import multiprocessing
-import os
 import random
 import signal
 import threading
@@ -36,7 +35,7 @@ def test_a_signal_saves_and_a_bare_resume_ends_the_same(clone, data, monkeypatch
 
     def interrupted(execution, *args, call=Execution.__call__):
         if next(calls) == update:
-            os.kill(os.getpid(), number)
+            signal.raise_signal(number)
         return call(execution, *args)
 
     monkeypatch.setattr(Execution, "__call__", interrupted)

@@ -1,6 +1,5 @@
 import csv
 import json
-import os
 import signal
 from pathlib import Path
 
@@ -52,7 +51,7 @@ def test_a_stopped_sweep_goes_on_where_it_was(clone, data, monkeypatch):
     def stop_in_the_second_variant(execution, *args, call=Execution.__call__):
         updates.append(1)
         if len(updates) == 11:
-            os.kill(os.getpid(), signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)
         return call(execution, *args)
 
     monkeypatch.setattr(Execution, "__call__", stop_in_the_second_variant)

@@ -4,6 +4,7 @@ import csv
 import errno
 import io
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,6 +23,9 @@ REMEDIES: dict[int | None, str] = {
     errno.ENOTDIR: "A file stands where its path needs a folder.",
 }
 
+WINDOWS_DENIED, WINDOWS_IN_USE = 5, 32  # replacing an open file gives the first, and moving it the second
+PAUSES = (0.02, 0.1, 0.4)  # seconds; a virus scanner holds a new file only for a moment
+
 
 class SaveError(OSError):
     """Its `filename` is the file that the user asked for. It is an OSError, so that a cache can go on without."""
@@ -30,7 +34,42 @@ class SaveError(OSError):
         return f"could not save {self.filename}: {cause_and_remedy(self)}"
 
 
+class FileInUse(SaveError):
+    """Windows cannot replace a file that some program has open. The new version has been kept beside it."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.filename} is open in another program, so its new version is in "
+            f"{waiting_name(Path(self.filename)).name}. Close {Path(self.filename).name}."
+        )
+
+
+def waiting_name(path: Path) -> Path:
+    return path.with_stem(f"{path.stem}.waiting")
+
+
+def newest(path: Path) -> Path:
+    """The file, or the version that is waiting to replace it."""
+    return waiting if (waiting := waiting_name(path)).exists() else path
+
+
+def move_unless_in_use(source: Path, target: Path) -> bool:
+    """False if another program has either file open."""
+    for pause in (0, *PAUSES):
+        time.sleep(pause)
+        try:
+            source.replace(target)
+            return True
+        except PermissionError as error:
+            is_writable = os.access(target if target.is_file() else source, os.W_OK) and not target.is_dir()
+            if not (getattr(error, "winerror", None) in (WINDOWS_DENIED, WINDOWS_IN_USE) and is_writable):
+                raise
+    return False
+
+
 def cause_and_remedy(error: OSError) -> str:
+    if getattr(error, "winerror", None) == WINDOWS_IN_USE:
+        return "it is open in another program. Close it, and try again."
     return f"{error.strerror or first_line(error)}. {REMEDIES.get(error.errno, '')}".rstrip()
 
 
@@ -57,7 +96,13 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())  # or a power cut could keep the new name and lose the bytes
-        partial.replace(path)
+        if not move_unless_in_use(partial, path):
+            partial.replace(waiting_name(path))
+            raise FileInUse(errno.EBUSY, "in use", str(path))
+        with suppress(OSError):
+            waiting_name(path).unlink()  # it is now out of date
+    except FileInUse:
+        raise
     except OSError as error:
         if error.filename and Path(error.filename) not in (partial, *path.parents):
             raise  # the caller failed on some other file

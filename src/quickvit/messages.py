@@ -4,6 +4,7 @@ import difflib
 import importlib
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterable
 from types import ModuleType
@@ -18,6 +19,7 @@ OUT_OF_RAM = (
     "this machine is out of memory (RAM). Close other programs, raise any memory limit (ulimit -v, docker --memory), "
     "or use a smaller model, image_size or batch_size."
 )
+DLL_REMEDY = "Install Microsoft's Visual C++ Redistributable (x64). If you have it, reinstall the package."
 RAM_ERROR = re.compile(  # in the words of PyTorch, C++, ONNX Runtime, the system, and its loader of libraries
     r"DefaultCPUAllocator|bad.alloc|Could not allocate bytes|Cannot allocate memory|failed to map segment"
 )
@@ -34,6 +36,16 @@ class Stopped(Exception):
 def printable(text: str) -> str:
     """Spell out the control characters in a file or class name, which a terminal would obey."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def quoted(argument: object) -> str:
+    """For a command that the user may copy. Windows' cmd.exe passes single quotes on as part of the text."""
+    text = str(argument)
+    if sys.platform != "win32":
+        return shlex.quote(text)
+    if re.fullmatch(r"[\w.:/\\-]+", text):
+        return text
+    return '"' + re.sub(r'\\*"|\\+$', lambda match: 2 * match[0], text) + '"'  # a \ before a quote would escape it
 
 
 def notice(text: str) -> None:
@@ -72,5 +84,8 @@ def require(module: str, purpose: str, install: str | None = None) -> ModuleType
     except ImportError as error:
         if is_out_of_ram(error):
             raise
+        if not isinstance(error, ModuleNotFoundError):
+            remedy = DLL_REMEDY if "DLL load failed" in str(error) else "Reinstall it."
+            raise UserError(f"{module} is installed, but does not load ({first_line(error)}). {remedy}") from error
         package = (error.name or module).partition(".")[0].replace("_", "-")
         raise UserError(f"{purpose} needs {package}. Run: pip install {install or package}") from error

@@ -1,6 +1,7 @@
 """Turns config.py, a preset and flags into frozen, typed, checked sections. The defaults are all in config.py."""
 
 import math
+import os
 import re
 import runpy
 import traceback
@@ -157,12 +158,19 @@ SECTIONS: dict[str, Any] = {part.name: part.type for part in fields(Settings) if
 TYPES: dict[str, Any] = {each.name: each.type for section in SECTIONS.values() for each in fields(section)}
 NEED_NO_TRAINING = ("image_size", "merge_tokens", "prune_keep")
 LISTS = ("exclude", "labels", "label_column")  # these may hold several items, with ; between them
+PATHS = ("data_dir", "output_dir", "cache_dir", "pretrained", "teacher", "labels", "exclude")
+BACKSLASHES = r'Python takes a \ in quotes as a code. Put an r before the quotes, as in r"C:\photos", or use /.'
 SET_BY_MODEL = ("embed_dim", "depth", "num_heads")
 SWITCH_WORDS = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
 
 
 def listed(setting: str | None) -> list[str]:
     return [item.strip() for item in (setting or "").split(";") if item.strip()]
+
+
+def from_home(text: str) -> str:
+    """A ~ in front is the home folder. A config file has no shell to expand it, and Windows' shells do not."""
+    return os.path.expanduser(text) if text.startswith(("~/", f"~{os.sep}")) else text
 
 
 def checked(name: str, value: Any) -> Any:
@@ -178,12 +186,14 @@ def checked(name: str, value: Any) -> Any:
             return word
         raise UserError(f"{name} is {value!r}. Use one of: {', '.join(get_args(kind))}.")
     base, rule = get_args(kind)
+    if name in PATHS and isinstance(value, str) and re.search(r"[\x00-\x1f]", value):  # as in "D:\train\new"
+        raise UserError(f"{name} is {value!r}: {BACKSLASHES}")
     try:
         typed: Any = (
             SWITCH_WORDS[str(value).lower()] if base is bool else base(str(value))
         )  # via text, so 2.5 is no int
         if rule.holds(typed) and (base is not str or isinstance(value, str | Path) or name == "label_column"):
-            return str(Path(typed).expanduser()) if base is str and typed.startswith("~/") else typed
+            return from_home(typed) if base is str else typed
     except (KeyError, ValueError):
         pass
     raise UserError(f"{name} is {value!r}, but must be {rule.wording}.")
@@ -203,7 +213,8 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
     try:
         names = runpy.run_path(str(path))
     except SyntaxError as error:
-        raise UserError(f"{path}, line {error.lineno or 1}: {error.msg}. Fix it, and save as UTF-8.") from error
+        problem = BACKSLASHES if "unicodeescape" in error.msg else f"{error.msg}. Fix it, and save as UTF-8."
+        raise UserError(f"{path}, line {error.lineno or 1}: {problem}") from error
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         raise UserError(f"{path}, line {lines[-1] if lines else 1}: {first_line(error)}.") from error

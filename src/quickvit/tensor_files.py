@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from quickvit.files import SaveError, atomic_write, reading
+from quickvit.files import FileInUse, SaveError, atomic_write, reading
 from quickvit.messages import OUT_OF_RAM, UserError, is_out_of_ram
 
 
@@ -19,6 +19,8 @@ def write_tensors(path: Path, contents: dict[str, Any]) -> None:
                 torch.save(contents, file)
             except RuntimeError as error:  # after a failed write, torch raises an error of its own on top
                 raise error.__context__ or error from None
+    except FileInUse:
+        raise
     except SaveError as error:
         raise UserError(f"{error} Any earlier copy is intact.") from error
     except (MemoryError, RuntimeError) as error:

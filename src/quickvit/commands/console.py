@@ -22,9 +22,10 @@ from quickvit.messages import (
     is_out_of_ram,
     notice,
     printable,
+    quoted,
     suggestion,
 )
-from quickvit.settings import LISTS, NEED_NO_TRAINING, TYPES, Switch
+from quickvit.settings import LISTS, NEED_NO_TRAINING, TYPES, Switch, from_home
 
 DEFAULT_WEIGHTS = "weights/best.pth"
 
@@ -44,12 +45,12 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See --help.")
 
     def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
-        parsed, unknown = super().parse_known_args(args, namespace)
+        parsed, unknown = super().parse_known_args([*map(from_home, sys.argv[1:] if args is None else args)], namespace)
         if unknown:
             name = unknown[0].partition("=")[0]
             options = self._option_string_actions
             is_data = "--data-dir" in options and os.path.isdir(name)
-            hint = f" Did you mean --data-dir {name}?" if is_data else suggestion(name, options)
+            hint = f" Did you mean --data-dir {quoted(name)}?" if is_data else suggestion(name, options)
             raise UserError(f"{name} is not an option.{hint} See --help.")
         return parsed, unknown
 

@@ -2,12 +2,14 @@
 
 import argparse
 import gc
+import glob
 import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -66,9 +68,14 @@ def load_classifier(args: argparse.Namespace) -> Classifier:
     return classifier
 
 
+def _expanded(path: str) -> list[str]:
+    """Windows' shells leave *.jpg for the program to expand. Brackets are common in names, so they stay as they are."""
+    return [path] if os.path.exists(path) else sorted(glob.glob(path.replace("[", "[[]"))) or [path]
+
+
 def find_photos(paths: list[str]) -> list[str]:
     photos = []
-    for path in paths:
+    for path in chain.from_iterable(map(_expanded, paths)):
         findings = Findings()
         found = list(photo_tree(path, findings).all_photos()) if os.path.isdir(path) else [path]
         if masks := findings.left_out:
@@ -92,7 +99,7 @@ def print_text(classifier: Classifier, top_k: int, result: Result) -> None:
 
 def print_json(result: Result) -> None:
     if isinstance(result, Prediction):
-        print(json.dumps({"path": result.path} | vars(result)))
+        print(json.dumps(result.as_dict()))
     else:
         print(json.dumps({"path": result.source, "error": result.reason}))
 

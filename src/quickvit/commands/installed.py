@@ -9,7 +9,7 @@ from quickvit.messages import UserError, suggestion
 
 PACKAGE = Path(__file__).parents[1]
 SCRIPTS = PACKAGE / "scripts" if (PACKAGE / "scripts").is_dir() else PACKAGE.parents[1]  # a wheel, or a clone
-TOOLS = ("download", "evaluate", "audit", "threshold", "export", "sweep", "accelerate")
+TOOLS = ("download", "evaluate", "audit", "threshold", "export", "serve", "sweep", "accelerate")
 COMMANDS = ("init", "train", "infer", *TOOLS)
 
 

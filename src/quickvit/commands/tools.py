@@ -2,18 +2,17 @@
 
 import argparse
 import json
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
 from quickvit.commands.console import DEFAULT_WEIGHTS, Parser, model_changes
-from quickvit.messages import UserError, notice
+from quickvit.messages import UserError, notice, quoted, require
 
 
 def make_parser(scripts: Path) -> Parser:
     """`scripts` is the folder of config.py and train.py."""
     parser = Parser(
-        description="Fetch or audit data; evaluate, export or speed up a trained model; compare cheaper ones."
+        description="Fetch or audit data; evaluate, export, serve or speed up a trained model; compare cheaper ones."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -56,6 +55,13 @@ def make_parser(scripts: Path) -> Parser:
     command.add_argument("--data-dir", metavar="DIR", help="real photos to check on; default: the folder of its run")
     command.set_defaults(run=export, kind="fp32")
 
+    command = commands.add_parser("serve", help="classify photos on a web page, and over HTTP")
+    command.add_model_options()
+    command.add_argument("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
+    command.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only; 0.0.0.0 is anyone")
+    command.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes any that is free")
+    command.set_defaults(run=serve)
+
     command = commands.add_parser("sweep", help="train and compare cheaper variants of one recipe")
     command.add_argument("--variants", nargs="+", metavar="NAME", help="such as: half-size ste+mae merge+untrained")
     command.add_argument("--resume", action="store_true", help="continue the sweep in output_dir, with its settings")
@@ -87,7 +93,7 @@ def download(args: argparse.Namespace) -> None:
     folder = args.out or Path("demo/data" if is_demo else f"data/{args.name}")
     download_set(args.name, folder)
     print(folder)
-    notice(f"Next: python train.py --preset {'demo' if is_demo else 'probe'} --data-dir {shlex.quote(str(folder))}")
+    notice(f"Next: python train.py --preset {'demo' if is_demo else 'probe'} --data-dir {quoted(folder)}")
 
 
 def evaluate(args: argparse.Namespace) -> None:
@@ -160,6 +166,17 @@ def threshold(args: argparse.Namespace) -> None:
     from quickvit.threshold.command import run_threshold
 
     run_threshold(args)
+
+
+def serve(args: argparse.Namespace) -> None:
+    for package in ("starlette", "uvicorn", "python_multipart"):
+        require(package, "serve", install="starlette uvicorn python-multipart")
+    from quickvit.commands.infer import load_classifier, painter
+    from quickvit.serve.command import listen, run_server
+
+    with listen(args.host, args.port) as listener:  # a port that is taken fails before the model is loaded
+        classifier = load_classifier(args)
+        run_server(listener, classifier, painter(classifier, "attention"))
 
 
 def sweep(args: argparse.Namespace) -> None:

@@ -70,7 +70,7 @@ def report_results(recorder: Recorder) -> None:
     best, scores = recorder.score_best()
     if not recorder.run.runtime.processes.is_main:
         return
-    folder, progress = recorder.run.outputs.folder, recorder.progress
+    outputs, folder, progress = recorder.run.outputs, recorder.run.outputs.folder, recorder.progress
     source = f"is from epoch {progress.best_epoch}" if progress.best_epoch else "has the backbone as it was given"
     notice(f"{folder / 'best.pth'} {source}.")
     if recorder.run.resumed and recorder.best_val_logits is not None:
@@ -82,8 +82,9 @@ def report_results(recorder: Recorder) -> None:
         notice(gap)
     results: dict[str, object] = {"best_epoch": progress.best_epoch, "router_overlap": progress.router_overlap}
     results |= {split: result.as_dict() | {"mistakes": result.mistakes} for split, result in scores.items()}
-    write_text(folder / "results.json", json.dumps(results, indent=2) + "\n")
-    write_report(
+    outputs.write(lambda: write_text(folder / "results.json", json.dumps(results, indent=2) + "\n"))
+    report = partial(
+        write_report,
         folder / "report.html",
         scores,
         best.preprocessing.view,
@@ -94,3 +95,5 @@ def report_results(recorder: Recorder) -> None:
         recorder.run.settings.flat(),
         progress.history,
     )
+    outputs.write(report)
+    outputs.finish()

@@ -6,6 +6,7 @@ from typing import IO
 
 from PIL import Image
 
+from quickvit.data.pixel_limit import past_pillows_limit
 from quickvit.data.repair import PNG_SIGNATURE, open_bare_png
 from quickvit.data.tiff import TIFF_SIGNATURES, TiffHeader
 from quickvit.messages import require
@@ -18,7 +19,7 @@ HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
 def open_image(source: str | os.PathLike[str] | IO[bytes]) -> Image.Image:
     """Read just the header, and trust it over the file's extension."""
     with suppress(Image.UnidentifiedImageError, ValueError):
-        return Image.open(source, formats=FORMATS)
+        return past_pillows_limit(lambda: Image.open(source, formats=FORMATS))
     with open(source, "rb") if isinstance(source, str | os.PathLike) else nullcontext(source) as file:
         file.seek(0)
         start = file.read(32)

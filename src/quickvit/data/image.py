@@ -1,23 +1,26 @@
 """The one decode function: any photo file in, upright 8-bit sRGB out."""
 
+import io
 import math
 import os
 import threading
 from contextlib import AbstractContextManager, nullcontext
 from typing import IO, Any, NamedTuple
 
+import numpy as np
 from PIL import ExifTags, Image
 from PIL.ImageFile import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
 from quickvit.data.deep import ValueRange, read_deep, to_8_bits, usual_range
 from quickvit.data.formats import open_image
+from quickvit.data.in_memory import image_from_array
+from quickvit.data.pixel_limit import MAX_PIXELS, past_pillows_limit
 from quickvit.data.profiles import srgb_transform
 from quickvit.data.repair import repaired
 from quickvit.data.transparency import on_background
 from quickvit.messages import UserError, first_line, is_out_of_memory
 
-MAX_PIXELS = 300_000_000
 HUGE_PIXELS = 40_000_000
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -29,10 +32,7 @@ UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
-Source = str | os.PathLike[str] | Image.Image
-
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)  # Pillow's own limit refuses phone photos
+Source = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
 huge_image_lock: AbstractContextManager[Any] = threading.Lock()  # one at a time, however many workers there are
 
@@ -43,7 +43,9 @@ class UnreadableImage(UserError):
         self.source, self.reason = source, reason
 
     def __str__(self) -> str:
-        return f"cannot read {self.source}: {self.reason}."
+        return (
+            f"cannot read {self.source if isinstance(self.source, str | os.PathLike) else 'the photo'}: {self.reason}."
+        )
 
 
 class Photo(NamedTuple):
@@ -56,14 +58,20 @@ class Photo(NamedTuple):
 def read_photo(source: Source, min_side: int, value_range: ValueRange | None = None) -> Photo:
     """Decode a photo. A large one may come back smaller, but not under `min_side` pixels a side."""
     try:
-        if not isinstance(source, Image.Image):
-            with open(source, "rb") as file:
-                return _read_file(file, min_side, value_range)
-        if undecoded := _undecoded_file(source):
-            return _read_file(undecoded, min_side, value_range)
-        return _decode(source, min_side, value_range)
+        return past_pillows_limit(lambda: _read_source(source, min_side, value_range))
     except Exception as error:  # decoders raise anything from SyntaxError to struct.error on damaged files
         raise UnreadableImage(source, _reason(error)) from error
+
+
+def _read_source(source: Source, min_side: int, value_range: ValueRange | None) -> Photo:
+    if isinstance(source, np.ndarray):
+        return _decode(image_from_array(source, value_range), min_side, value_range)
+    if not isinstance(source, Image.Image):
+        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+            return _read_file(file, min_side, value_range)
+    if undecoded := _undecoded_file(source):
+        return _read_file(undecoded, min_side, value_range)
+    return _decode(source, min_side, value_range)
 
 
 def _undecoded_file(image: Image.Image) -> IO[bytes] | None:
@@ -131,7 +139,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _reason(error: Exception) -> str:
-    if isinstance(error, Image.DecompressionBombError):
+    if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
         return f"it is over the limit of {MAX_PIXELS // 10**6} megapixels"
     if isinstance(error, MemoryError) or is_out_of_memory(error):
         return "there is not enough memory to decode it"

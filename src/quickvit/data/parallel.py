@@ -25,6 +25,12 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def inference_threads() -> int:
+    """A server with several copies of a model shares out its cores with OMP_NUM_THREADS, as for PyTorch."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return min(int(asked), core_count()) if asked.isdecimal() and int(asked) else core_count()
+
+
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
     remaining = iter(items)
     while chunk := list(islice(remaining, size)):

@@ -32,6 +32,10 @@ class CascadeEngine:
             probabilities[is_unsure] = _in_even_batches(self.second, pixels[is_unsure]).probabilities
         return Answers(probabilities, unfamiliar)
 
+    def embed(self, pixels: np.ndarray) -> np.ndarray:
+        """From the first stage for every photo, so that they can be compared."""
+        return self.first.embed(pixels)
+
     def scorer_for(self, pixels: np.ndarray) -> Scorer:
         """The stage that answers for this one photo."""
         is_unsure = margin(self.first(pixels[None].copy()).probabilities)[0] < self.threshold

@@ -37,6 +37,9 @@ class Engine(Protocol):
     def __call__(self, pixels: np.ndarray) -> Answers:
         """`pixels` is uint8 [B, S, S, 3]."""
 
+    def embed(self, pixels: np.ndarray) -> np.ndarray:
+        """float32 [B, D]: the features that the head reads."""
+
 
 def check_finite(answers: Answers) -> Answers:
     if not np.isfinite(answers.probabilities).all():

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from quickvit.data.parallel import core_count, ordered_map
+from quickvit.data.parallel import inference_threads, ordered_map
 from quickvit.data.preprocess import Preprocessing
 from quickvit.data.seen import SeenPhotos
 from quickvit.inference.engine import Answers
@@ -32,7 +32,7 @@ class OnnxEngine:
         lists_cuda = CUDA in self.runtime.get_available_providers()
         if device == "mps" or not (lists_cuda or device in ("auto", "cpu")):
             raise UserError(f"device is {device}, which this ONNX Runtime cannot use. Use cpu, or onnxruntime-gpu.")
-        self.cores = core_count()
+        self.cores, self.device = inference_threads(), device
         session = self._open_on_gpu(device) if lists_cuda and device != "cpu" else None
         self.on_gpu = session is not None
         self.place = f"{'cuda' if self.on_gpu else 'cpu'}, in ONNX Runtime"
@@ -60,6 +60,10 @@ class OnnxEngine:
         except (KeyError, ValueError, TypeError) as error:
             raise UserError(f"{name} is not from quickvit: it has no class names. Use tools.py export.") from error
 
+    def __reduce__(self) -> tuple[type["OnnxEngine"], tuple[bytes, str]]:
+        """A session cannot be pickled, so a copy opens its own."""
+        return OnnxEngine, (self.model, self.device)
+
     @property
     def seen(self) -> SeenPhotos:
         text = self.session.get_modelmeta().custom_metadata_map.get(SEEN_KEY)
@@ -71,6 +75,9 @@ class OnnxEngine:
         # With enough photos to go round, cores that each take their own never wait for one another.
         parts = np.array_split(pixels, len(pixels) // PHOTOS_A_RUN)
         return Answers.join(ordered_map(partial(_run, self._one_thread_session), parts, self.cores))
+
+    def embed(self, pixels: np.ndarray) -> np.ndarray:
+        raise UserError("an exported model gives out no features. Load the .pth checkpoint to embed photos.")
 
     def run_whole(self, pixels: np.ndarray) -> Answers:
         return _run(self.session, pixels)

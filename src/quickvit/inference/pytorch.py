@@ -1,7 +1,8 @@
 """Runs a checkpoint in PyTorch: fp32 on a CPU; on CUDA, half precision and a captured graph for single photos."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -37,8 +38,11 @@ class Scorer(nn.Module):
         self.familiarity = Familiarity(checkpoint.familiarity) if checkpoint.familiarity else None
         self.eval()
 
+    def images(self, pixels: Tensor) -> Tensor:
+        return self.normalise(channels_first(pixels)).to(self.model.pos_embed.dtype)
+
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        images = self.normalise(channels_first(pixels)).to(self.model.pos_embed.dtype)
+        images = self.images(pixels)
         if not self.familiarity:
             return (self.probabilities(self.model(images)),)
         seen = observe(self.model, images)
@@ -86,17 +90,33 @@ class TorchEngine:
     @torch.inference_mode()
     def __call__(self, pixels: np.ndarray) -> Answers:
         batch = torch.from_numpy(pixels)
-        if self.device.type != "cuda":
-            return self._run(batch)
-        with cuda_lock, torch.cuda.device(self.device):
-            if len(batch) == 1 and self.captured:
+        if len(batch) == 1 and self.captured:
+            with cuda_lock, torch.cuda.device(self.device):
                 return self.captured(batch)
-            with any_shape_attention():
-                answers = self._run(batch)
-                self.single_photos += len(batch) == 1
-                if len(batch) == 1 and self.single_photos == SINGLE_PHOTOS_BEFORE_CAPTURE:
+        with self._having_the_gpu():
+            answers = self._run(batch)
+            if len(batch) == 1 and self.device.type == "cuda":
+                self.single_photos += 1
+                if self.single_photos == SINGLE_PHOTOS_BEFORE_CAPTURE:
                     self.captured = self._capture(batch, answers.probabilities)
-            return answers
+        return answers
+
+    @torch.inference_mode()
+    def embed(self, pixels: np.ndarray) -> np.ndarray:
+        def in_parts(size: int) -> Tensor:
+            parts = (self.scorer.images(part.to(self.device)) for part in torch.from_numpy(pixels).split(size))
+            return torch.cat([self.scorer.model.features(part) for part in parts])
+
+        with self._having_the_gpu():
+            return self.limit.run(in_parts).float().cpu().numpy()
+
+    @contextmanager
+    def _having_the_gpu(self) -> Iterator[None]:
+        if self.device.type != "cuda":
+            yield
+            return
+        with cuda_lock, torch.cuda.device(self.device), any_shape_attention():
+            yield
 
     def scorer_for(self, pixels: np.ndarray) -> Scorer:
         return self.scorer

@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from quickvit.data.cache import cache_folder
-from quickvit.messages import UserError, notice
+from quickvit.messages import UserError, notice, quoted
 from quickvit.settings import DataSettings, ModelSettings, Settings
 from quickvit.training.state import TrainingState
 
@@ -30,7 +30,7 @@ def check_resumable(saved: TrainingState, settings: Settings, processes: int) ->
     if math.ceil(now["epochs"]) < (done := saved.progress.epoch - 1):
         raise UserError(f"cannot resume: epochs is {now['epochs']:g}, but {done} are already done. Raise it.")
     if not Path(settings.data.data_dir).exists():
-        raise UserError(f"there is no {now['data_dir']} here. This run used --data-dir {saved.data_dir}.")
+        raise UserError(f"there is no {now['data_dir']} here. This run used --data-dir {quoted(saved.data_dir)}.")
     for name, before in (saved.settings | {"processes": saved.processes}).items():
         if name == "output_dir" or now.get(name, before) == before:
             continue

@@ -15,7 +15,8 @@ def stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt  # the second Ctrl-C does not wait
         requested.set()
 
-    earlier = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    is_main = threading.current_thread() is threading.main_thread()  # no other thread may handle signals
+    earlier = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
     try:
         yield requested
     finally:

@@ -1,7 +1,6 @@
 """The training loop: one update of the weights, and the epochs that repeat it."""
 
 import math
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from threading import Event
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 
 from quickvit.data.cache import digest
-from quickvit.messages import Stopped, progress_bar
+from quickvit.messages import Stopped, progress_bar, quoted
 from quickvit.runtime import Runtime
 from quickvit.training.batches import Batch, epoch_batches
 from quickvit.training.interrupt import stop_requests
@@ -117,5 +116,5 @@ class Trainer:
                     recorder.save_last()
                 if stopping:
                     recorder.run.outputs.wait()
-                    options = f"--resume --output-dir {shlex.quote(settings.run.output_dir)}"
+                    options = f"--resume --output-dir {quoted(settings.run.output_dir)}"
                     raise Stopped(f"Stopped and saved in epoch {progress.epoch}. To go on, run it with {options}")

@@ -161,9 +161,10 @@ def write_previews(run: Run, data: Datasets, preprocessing: Preprocessing) -> No
     if not (run.resumed or run.check_only):
         outputs.set_aside_earlier_run()
     folder = outputs.folder / "check" if run.check_only and outputs.holds_a_run else outputs.folder
-    save_samples(data.train, preprocessing, settings.view, settings.training.seed, folder / "samples.png")
-    write_text(folder / "data.txt", summarise(data, complete=True) + "\n")
-    write_split(data, folder / "split.csv")
+    seed = settings.training.seed
+    outputs.write(lambda: save_samples(data.train, preprocessing, settings.view, seed, folder / "samples.png"))
+    outputs.write(lambda: write_text(folder / "data.txt", summarise(data, complete=True) + "\n"))
+    outputs.write(lambda: write_split(data, folder / "split.csv"))
     notice(f"Look at {folder / 'samples.png'} for what the model will see, and split.csv for where each photo went.")
 
 

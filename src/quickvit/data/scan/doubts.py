@@ -5,7 +5,7 @@ import re
 
 from quickvit.data.scan.names import folded
 from quickvit.data.scan.walk import Folder
-from quickvit.messages import UserError
+from quickvit.messages import UserError, quoted
 
 DATA_NAME = re.compile(
     r"(jpeg|all|raw)?[ _-]?(images?|imgs?|photos|pictures)|(raw[ _-]?)?data|datasets?|src|input", re.IGNORECASE
@@ -42,8 +42,8 @@ def check_not_a_repository(top: Folder, classes: list[Folder]) -> None:
     if is_named_as_data or illustrations == rest or (alone_holds_classes and any(map(CODE_FILE.fullmatch, files))):
         raise UserError(
             f"{largest.name} ({counts[largest.path]:,} photos) and {rest[0].name} ({counts[rest[0].path]:,}) in "
-            f"{top.path} look like parts of a project, not classes. You probably want --data-dir {likely.path}; "
-            f"if they are classes, {IF_CLASSES}"
+            f"{top.path} look like parts of a project, not classes. You probably want "
+            f"--data-dir {quoted(likely.path)}; if they are classes, {IF_CLASSES}"
         )
     if illustrations:
         raise UserError(
@@ -74,7 +74,7 @@ def check_is_a_split(folder: Folder, split: str, classes: list[Folder]) -> None:
             return
     raise UserError(
         f"{folder.path} could be a class like {classes[0].name}, or a {split} split with no labels. If it is a split, "
-        f"sort it into class folders or pass --exclude {folder.name}; if it is a class, {IF_CLASSES}"
+        f"sort it into class folders or pass --exclude {quoted(folder.name)}; if it is a class, {IF_CLASSES}"
     )
 
 

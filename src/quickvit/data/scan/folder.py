@@ -15,7 +15,7 @@ from quickvit.data.scan.doubts import (
 from quickvit.data.scan.layout import Layout, Sample
 from quickvit.data.scan.names import clean, find_class, group_by_file_name, looks_labelled
 from quickvit.data.scan.walk import Folder
-from quickvit.messages import UserError, suggestion
+from quickvit.messages import UserError, quoted, suggestion
 
 SPLIT_NAME = re.compile(
     r"(?:seg[ _-])?(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation|ate)?)?|dev|eval)|(?P<test>test(?:ing|1)?))"
@@ -143,7 +143,8 @@ def _find_splits(top: Folder, findings: Findings) -> dict[str, Folder]:
         if len(named) == 1:
             raise UserError(
                 f"{train.path} could be the training split, or a class like {others[0].name}. If it is the split, pass "
-                f"--data-dir {train.path}; if it is a class, move all the classes into a new folder called train."
+                f"--data-dir {quoted(train.path)}; if it is a class, move all the classes into a new folder "
+                "called train."
             )
         is_split = True
     else:
@@ -162,7 +163,9 @@ def _splits_among_classes(
     """With no training split, `top` holds the class folders. Those in `named` have a split's name."""
     for folder in (inner for other in others for inner in other.all_folders()):
         if "train" in (inside := set(map(_split_of, folder.subfolders))) and inside & {"val", "test"}:
-            raise UserError(f"{folder.path} is a data set of its own, not a class. Pass --data-dir {folder.path}.")
+            raise UserError(
+                f"{folder.path} is a data set of its own, not a class. Pass --data-dir {quoted(folder.path)}."
+            )
     classes = [*others, *([named.pop("train")] if "train" in named else [])]
     if len(classes) == 1 and named and DATA_NAME.fullmatch(classes[0].name):
         return {**named, "train": classes[0]}  # images beside validation_images

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image
 
-from quickvit.data.image import MAX_PIXELS, open_image
+from quickvit.data.formats import open_image
+from quickvit.data.pixel_limit import MAX_PIXELS
 from quickvit.data.scan.walk import Folder
 
 MASK_WORDS = ("mask", "seg", "segmentation", "label", "gt", "truth", "anno", "annotation", "trimap", "matte")

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -21,7 +20,7 @@ from quickvit.data.scan.tables.rows import Rows, match_rows
 from quickvit.data.scan.tables.samples import table_layout
 from quickvit.data.scan.tree import photo_tree
 from quickvit.data.scan.walk import Folder
-from quickvit.messages import UserError
+from quickvit.messages import UserError, quoted
 
 FOLDERS = "folders"  # as the `labels` setting
 NOT_LABELS = re.compile(r"submission|readme|licen[cs]e", re.IGNORECASE)
@@ -164,7 +163,7 @@ class Scan:
                 f"the folders of {self.root} give the classes {', '.join(folders.classes[:5])}, but {rows.title} has "
                 f"other labels. Pass --labels {FOLDERS}, or one of these:{describe(stated)}"
             )
-        table = shlex.quote(rows.tables[0].path)
+        table = quoted(rows.tables[0].path)
         self.findings.remarks.append(
             f"The classes are the folders. To take them from the table, pass --labels {table}."
         )

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from quickvit.data.image import open_image
+from quickvit.data.formats import open_image
 from quickvit.messages import UserError
 
 PHOTO_EXTENSIONS = {

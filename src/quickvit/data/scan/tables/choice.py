@@ -1,14 +1,13 @@
 """Which columns hold the labels. It is taken for granted only where there is one sensible reading."""
 
 import re
-import shlex
 
 from quickvit.data.scan.groups import is_plainly_a_group
 from quickvit.data.scan.names import find_class
 from quickvit.data.scan.tables.column import Column
 from quickvit.data.scan.tables.labels import Labels, is_flag, read_labels
 from quickvit.data.scan.tables.rows import Rows
-from quickvit.messages import UserError
+from quickvit.messages import UserError, quoted
 
 LABEL_HEADER = re.compile(r"(label|class|target)(s|es)?(names?|ids?|idx|index|text)?")
 BOOKKEEPING_HEADER = re.compile(
@@ -84,7 +83,7 @@ def _share_known(labels: Labels, classes: list[str]) -> float:
 
 def describe(readings: list[Labels]) -> str:
     return "".join(
-        f"\n    --label-column {shlex.quote(each.name)}    ({len(each.classes):,} classes: "
+        f"\n    --label-column {quoted(each.name)}    ({len(each.classes):,} classes: "
         f"{', '.join(name[:30] for name in each.classes[:SHOWN])}{', ...' * (len(each.classes) > SHOWN)})"
         for each in readings[: 2 * SHOWN]
     )

@@ -1,0 +1,1 @@
+"""`tools.py serve`: a model behind a web page and an HTTP endpoint."""
