@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from quickvit import Classifier
+from quickvit.training.validation import Validator
 
 REPO = Path(__file__).parents[1]
 
@@ -75,6 +76,11 @@ def write_set(root, classes=("cat", "dog"), **counts):
 def probabilities(weights, paths, **changes):
     answers = Classifier.load(weights, "cpu", **changes).predict(paths)
     return np.array([list(answer.probabilities.values()) for answer in answers])
+
+
+def set_val_logits(monkeypatch, by_epoch):
+    real = Validator.observe_val
+    monkeypatch.setattr(Validator, "observe_val", lambda self: real(self)._replace(outputs=next(by_epoch)))
 
 
 def weights_in(path):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
-from support import history_in, photo, snapshot, write, write_set
+from support import history_in, photo, set_val_logits, snapshot, write, write_set
 from torchvision.datasets import ImageFolder
 
 from quickvit import Classifier
@@ -139,7 +139,7 @@ def test_imbalance_is_announced_and_balanced_accuracy_picks_best(clone, load, mo
     )
     always_a, finds_b = torch.eye(2)[[0] * 20], torch.eye(2)[[0] * 16 + [1] * 4]
     by_epoch = iter([always_a, finds_b, always_a])
-    monkeypatch.setattr("quickvit.training.validation.Validator.logits", lambda *_: next(by_epoch))
+    set_val_logits(monkeypatch, by_epoch)
     outcome = clone.train(epochs=3)
     assert "class b has 1 training photos, and a has 19" in outcome.err
     assert [row["val_accuracy"] for row in history_in("weights")] == [0.95, 0.85, 0.95]

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
-from support import TORCHRUN, history_in, photo, probabilities, weights_in, write, write_set
+from support import TORCHRUN, history_in, photo, probabilities, set_val_logits, weights_in, write, write_set
 
 from quickvit import Classifier
 from quickvit.model.architecture import SIZES, Architecture
@@ -180,7 +181,7 @@ def test_retrained_weights_lose_to_the_head_only_beyond_chance(
 ):
     finding(NEW)
     answers = torch.eye(2)[[1] * mistakes + [0] * (4 - mistakes) + [1] * 4]
-    monkeypatch.setattr("quickvit.training.validation.Validator.logits", lambda *_: answers)
+    set_val_logits(monkeypatch, repeat(answers))
     clone.train(**FINETUNE, epochs=1)
     assert history_in("weights")[0]["val_accuracy"] == 1
     assert json.loads(Path("weights/results.json").read_text())["best_epoch"] == best_epoch

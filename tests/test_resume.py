@@ -144,7 +144,8 @@ def test_training_goes_on_while_the_disk_is_busy_and_the_newest_state_is_written
     monkeypatch.setattr(torch, "save", slow_save)
     monkeypatch.setattr(Execution, "__exit__", lambda *_: has_trained.set())
     clone.train(epochs=5)
-    assert len(saves) <= 5 and saves[-2:] == [".best.pth.partial", ".last.pth.partial"]
+    # The very last adds the limits for unfamiliar photos.
+    assert len(saves) <= 6 and saves[-3:] == [".best.pth.partial", ".last.pth.partial", ".best.pth.partial"]
     assert_same_run("weights", "unbroken")
 
 

@@ -71,10 +71,10 @@ def test_the_lr_holds_at_its_peak_and_then_falls():
 def test_training_images_grow_and_validation_stays_whole(clone, data, monkeypatch, flags, sizes):
     seen = {True: [], False: []}
 
-    def forward(model, images, real=VisionTransformer.forward):
+    def forward(model, images, *watch, real=VisionTransformer.forward):
         if images.dtype != torch.float64:  # which is the fingerprint's toy
             seen[model.training].append(images.shape[-1])
-        return real(model, images)
+        return real(model, images, *watch)
 
     monkeypatch.setattr(VisionTransformer, "forward", forward)
     assert ("start_scale is off" in clone.train(epochs=5, **SPEEDRUN, **flags).err) == bool(flags)

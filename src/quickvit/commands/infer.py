@@ -26,8 +26,8 @@ from quickvit.messages import UserError, notice, printable
 Result = Prediction | UnreadableImage
 Output = Callable[[Result], None]
 NO_UNFAMILIAR_MARK = (
-    "This model cannot tell which photos are unfamiliar. That takes a best.pth from after release 0.1.0, or a file "
-    "made from one, with its own image size and tokens."
+    "This model cannot tell which photos are unfamiliar. That takes the best.pth of a run that was finished after "
+    "release 0.1.0, or a file made from one, with its own image size and tokens."
 )
 
 

@@ -73,7 +73,7 @@ def report_results(recorder: Recorder) -> None:
     outputs, folder, progress = recorder.run.outputs, recorder.run.outputs.folder, recorder.progress
     source = f"is from epoch {progress.best_epoch}" if progress.best_epoch else "has the backbone as it was given"
     notice(f"{folder / 'best.pth'} {source}.")
-    if recorder.run.resumed and recorder.best_val_logits is not None:
+    if recorder.run.resumed and recorder.best_val:
         for made in made_files(folder):
             notice(f"{made} is now older than best.pth. Make it again to get the new weights.")
     for split, result in scores.items():

@@ -32,7 +32,7 @@ def seconds_to_finish(
     progress, data = recorder.progress, recorder.data
     updates = schedule.updates_left_by_image_size(schedule.updates_done(progress.epoch, progress.seen))
     validations = math.ceil((schedule.last_epoch - progress.epoch + 1) / schedule.settings.val_every)
-    scored = validations * (len(data.val) + len(companions(data.train, data.val))) + len(data.splits.get("test", ()))
+    scored = validations * len(data.val) + len(companions(data.train, data.val)) + len(data.splits.get("test", ()))
     training = sum(update_seconds[size] * count for size, count in updates.items())
     return training + scored * scoring_seconds + validations * recorder.saving_seconds + FINISHING_SECONDS
 

@@ -13,6 +13,7 @@ from quickvit.messages import UserError, first_line, notice
 from quickvit.metrics.scores import Scores
 from quickvit.model.familiarity import Observation
 from quickvit.training.calibration import calibrate
+from quickvit.training.familiarity import companions
 from quickvit.training.objective import Objective
 from quickvit.training.run import Run
 from quickvit.training.schedule import Schedule
@@ -36,7 +37,7 @@ class Recorder:
         self.run, self.progress, self.schedule, self.validator = run, progress, schedule, validator
         self.objective, self.optimizer, self.scaler = objective, optimizer, scaler
         self.data = validator.data
-        self.best_val_logits: Tensor | None = None
+        self.best_val: Observation | None = None
         self.next_save = self.saving_seconds = 0.0
 
     def begin(self) -> None:
@@ -98,11 +99,12 @@ class Recorder:
         """From what the model makes of val, and of train if that is at hand. Returns the val scores and loss."""
         runtime, (score, val) = self.run.runtime, self._score(seen.outputs)
         if runtime.processes.from_main(lambda: score > self.progress.best or self._is_as_good(epoch, val)):
-            self.progress.best, self.progress.best_epoch, self.best_val_logits = score, epoch, seen.outputs
+            self.progress.best, self.progress.best_epoch, self.best_val = score, epoch, seen
             temperature, task = calibrate(seen.outputs, torch.from_numpy(val.labels))
             best = replace(self._checkpoint(), temperature=temperature, task=task)
-            familiarity = self.validator.observer.familiarity(self.data, runtime, seen, train)
-            self.run.outputs.save("best.pth", replace(best, familiarity=familiarity))
+            if train or not len(companions(self.data.train, self.data.val)):  # else it takes a pass, so it can wait
+                best = replace(best, familiarity=self.validator.observer.familiarity(self.data, runtime, seen, train))
+            self.run.outputs.save("best.pth", best)
         return val, -score[1]
 
     def _is_as_good(self, epoch: int, val: Scores) -> bool:
@@ -150,9 +152,13 @@ class Recorder:
             self.keep_if_best(0, validator.observe_val())
         best = self.run.outputs.load("best.pth")
         load_weights(validator.model, best.model)
-        logits = validator.logits("val") if self.best_val_logits is None else self.best_val_logits
+        val = self.best_val or validator.observe_val()
+        if not best.familiarity:
+            best = replace(best, familiarity=validator.observer.familiarity(self.data, self.run.runtime, val))
+            self.run.outputs.save("best.pth", best)
+            self.run.outputs.wait()
         candidates = max(1, len(self.progress.history))
-        scores = {"val": validator.scores("val", logits / best.temperature, best.task, candidates)}
+        scores = {"val": validator.scores("val", val.outputs / best.temperature, best.task, candidates)}
         if "test" in self.data.splits:
             scores["test"] = validator.scores("test", validator.logits("test") / best.temperature, best.task)
         return best, scores
