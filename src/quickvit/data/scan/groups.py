@@ -11,7 +11,7 @@ from quickvit.data.scan.layout import Layout
 from quickvit.data.scan.tables.column import Column
 from quickvit.data.scan.tables.labels import BLANKS
 from quickvit.data.scan.tables.rows import Rows
-from quickvit.messages import UserError
+from quickvit.messages import UserError, quoted
 
 OFF = "off"
 ALWAYS = "patient|participant|video|clip"
@@ -42,7 +42,7 @@ def find_groups(
     else:
         kinds = {f"--group {setting}": _by_pattern(setting, paths, root, rows)}
     for source, groups in kinds.items():
-        names = [groups.get(path) for path in paths]
+        names = list(map(groups.get, paths))
         ungrouped = f" {count:,} photos are in none." if (count := names.count(None)) else ""
         findings.remarks.append(
             f"{len(set(names) - {None}):,} groups from {source} each stay on one side of the split.{ungrouped}"
@@ -58,8 +58,9 @@ def first_in_group(paths: list[str], names: dict[str, str]) -> np.ndarray:
 
 def _by_column(rows: Rows, column: Column) -> dict[str, str]:
     names = [_group_name(value) for value in column.values]
-    pairs = zip(rows.photos.tolist(), column.codes.tolist(), strict=True)
-    return {rows.index.paths[photo]: names[code] for photo, code in pairs if names[code]}
+    order, paths = np.argsort(rows.photos, kind="stable"), rows.index.paths  # reading memory in order is quicker
+    pairs = zip(rows.photos[order].tolist(), np.array(names, object)[column.codes[order]].tolist(), strict=True)
+    return {paths[photo]: name for photo, name in pairs if name}
 
 
 def _group_name(cell: str) -> str:
@@ -83,6 +84,6 @@ def _by_pattern(pattern: str, paths: list[str], root: str, rows: Rows | None) ->
     if len(set(groups.values())) < 2:
         raise UserError(
             f"--group {pattern} is no column, and as a regular expression it finds under two groups in paths such as "
-            f"{below[paths[0]]}. For p12_left.jpg, say, use --group 'p[0-9]+'.{columns}"
+            f"{below[paths[0]]}. For p12_left.jpg, say, use --group {quoted('p[0-9]+')}.{columns}"
         )
     return groups

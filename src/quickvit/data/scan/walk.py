@@ -13,9 +13,10 @@ PHOTO_EXTENSIONS = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".gif", ".bmp", ".tif", ".tiff"),
     *(".webp", ".avif", ".heic", ".heif", ".ppm", ".pgm", ".pbm", ".jp2"),
 }
-SIDECAR_EXTENSIONS = {".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".mat", ".npy", ".yaml", ".html"}  # not opened
+SIDECAR_EXTENSIONS = {".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".mat", ".npy", ".yaml", ".html"}
 TABLE_EXTENSIONS = {".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods", ".jsonl"}  # the last four are only pointed out
 RAW_EXTENSIONS = {".arw", ".cr2", ".dng", ".nef", ".nrw", ".orf", ".pef", ".srw"}  # would pass for TIFF, as a preview
+NEVER_OPENED = SIDECAR_EXTENSIONS | RAW_EXTENSIONS
 OWN_PICTURE = re.compile(r"\.(attention|patches)(-\d+)?\.png$")  # what infer.py --attention and --patches write
 SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 
@@ -64,15 +65,15 @@ def walk(
     if any((ancestor + os.sep).startswith(real_path.rstrip(os.sep) + os.sep) for ancestor in ancestors):
         return folder  # a link back up the tree
     try:
-        names = sorted((entry.name, entry.is_dir(), entry.is_file()) for entry in os.scandir(path))
+        names, not_files = _list(path)
     except OSError as error:
         raise UserError(f"cannot list {error.filename}: {error.strerror}. Check its permissions and links.") from error
     prefix = os.path.join(path, "")
-    for name, is_dir, is_file in names:
+    for name in names:
         if name.startswith(".") or name.lower() in SYSTEM_NAMES:
             continue
         child = prefix + name
-        if is_dir:
+        if name in not_files and os.path.isdir(child):
             try:
                 subfolder = walk(child, other_files, tables, is_excluded, (*ancestors, real_path))
             except UserError:
@@ -83,17 +84,26 @@ def walk(
                 folder.empty_subfolders.append(child)
             else:
                 folder.subfolders.append(subfolder)
-        elif is_file or not os.path.exists(child):  # a broken link is a photo to report; a pipe would hang the read
+        elif name not in not_files or not os.path.exists(child):  # a broken link is reported; a pipe would hang a read
             extension = name[name.rfind(".") :].lower() if "." in name else ""
-            is_other = extension in SIDECAR_EXTENSIONS or extension in RAW_EXTENSIONS
-            if OWN_PICTURE.search(name):
+            if extension == ".png" and OWN_PICTURE.search(name):
                 other_files["pictures from infer.py"] += 1
-            elif extension in PHOTO_EXTENSIONS or (not is_other and _has_image_header(child)):
+            elif extension in PHOTO_EXTENSIONS or (extension not in NEVER_OPENED and _has_image_header(child)):
                 folder.photos.append(child)
             else:
                 other_files[extension or "no extension"] += 1
                 tables += [child] * (extension in TABLE_EXTENSIONS)
     return folder
+
+
+def _list(path: str) -> tuple[list[str], set[str]]:
+    """The names in order, and those of them that are not plain files."""
+    names, not_files = [], set()
+    for entry in os.scandir(path):
+        names.append(entry.name)
+        if not entry.is_file():
+            not_files.add(entry.name)
+    return sorted(names), not_files
 
 
 def _has_image_header(path: str) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import TypeVar
 
 import numpy as np
@@ -47,12 +48,12 @@ class Column:
     def take(self, rows: np.ndarray | slice) -> "Column":
         codes = self.codes[rows]
         is_used = np.bincount(codes, minlength=len(self.values)) > 0
-        values = [self.values[place] for place in np.flatnonzero(is_used).tolist()]
+        values = list(compress(self.values, is_used.tolist()))
         return replace(self, values=values, codes=(is_used.cumsum(dtype=np.int32) - 1)[codes])
 
     def map(self, function: Callable[[str], object]) -> np.ndarray:
         """[rows]: the function is called once for each different cell."""
-        return np.array([function(value) for value in self.values])[self.codes]
+        return np.array(list(map(function, self.values)))[self.codes]
 
     def cell(self, row: int) -> str:
         return self.values[self.codes[row]]

@@ -6,6 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import repeat
 
 import numpy as np
 
@@ -34,6 +35,12 @@ def _key(path: str) -> str:
     if not name.isascii():
         return unicodedata.normalize("NFC", name)
     return name.lstrip("0") or "0" if name.isdigit() else name
+
+
+def _folders_in(names: list[str]) -> tuple[list[str], np.ndarray]:
+    if "/" not in (joined := "".join(names)) and "\\" not in joined:
+        return [""], np.zeros(len(names), np.int32)
+    return factorise(name.replace("\\", "/").rpartition("/")[0] for name in names)
 
 
 def _parts(folder: str) -> tuple[str, ...]:
@@ -85,14 +92,14 @@ class PhotoIndex:
     def match(self, table_path: str, names: Column, splits: np.ndarray) -> np.ndarray:
         """[rows] places in `paths`, or MISSING or AMBIGUOUS. A row's split tells 1.jpg in train from 1.jpg in test."""
         keys = list(map(_key, names.values))
-        folders, folder_codes = factorise(name.replace("\\", "/").rpartition("/")[0] for name in names.values)
+        folders, folder_codes = _folders_in(names.values)
         scopes = self._scopes(os.path.dirname(os.path.abspath(table_path)), folders, keys)
         contexts = folder_codes[names.codes].astype(np.int64) * 8 + splits
         order, found = np.argsort(contexts, kind="stable"), np.full(len(contexts), MISSING)
         for rows in np.split(order, np.flatnonzero(np.diff(contexts[order])) + 1):
             codes = names.codes[rows].tolist()
             by_key, namesakes = self._lookup(scopes[folder_codes[codes[0]]])
-            photos = np.array([by_key.get(keys[code], MISSING) for code in codes])
+            photos = np.fromiter(map(by_key.get, map(keys.__getitem__, codes), repeat(MISSING)), int)
             if namesakes:
                 self._settle(photos, namesakes, [names.values[code] for code in codes], splits[rows[0]])
             found[rows] = photos

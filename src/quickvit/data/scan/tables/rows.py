@@ -148,7 +148,7 @@ def _list_unmatched(table: Table, found: np.ndarray, index: PhotoIndex, findings
 
 def _check_disjoint(tables: list[Table], photos: list[np.ndarray]) -> None:
     """Tables that share out the photos are read as one. Tables that list the same photos are rivals."""
-    distinct = [np.unique(part) for part in photos]
+    distinct = [np.flatnonzero(np.bincount(part)) for part in photos]  # several times as fast as np.unique
     if (np.bincount(np.concatenate(distinct)) > 1).sum() <= MAX_SHARED * min(map(len, distinct)):
         return
     for first, second in combinations(range(len(tables)), 2):
