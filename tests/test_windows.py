@@ -10,6 +10,7 @@ import pytest
 from support import assert_close_runs, history_in, snapshot
 
 from quickvit import UserError, files
+from quickvit.checkpoint import Checkpoint
 from quickvit.messages import quoted, require
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -54,6 +55,20 @@ def test_a_run_goes_on_past_open_files_and_loses_nothing(clone, data):
     assert sorted(os.listdir("weights")) == sorted(os.listdir("free"))
 
 
+def test_a_waiting_version_that_is_opened_too_never_outranks_a_later_one(clone, data):
+    clone.train(epochs=1)
+    with held_open("weights/last.pth", "weights/metrics.jsonl"):
+        clone.train("--resume", epochs=2)
+        assert len(Checkpoint.load(Path("weights/last.pth")).training["progress"]["history"]) == 2
+        with held_open("weights/last.waiting.pth", "weights/metrics.waiting.jsonl"):
+            assert "metrics.waiting2.jsonl" in clone.train("--resume", epochs=3).err
+    shutil.copy2("weights/last.waiting2.pth", "old.pth")
+    clone.train("--resume", epochs=4)
+    shutil.copy2("old.pth", "weights/last.waiting.pth")  # as if it had been open, and so was not deleted
+    clone.train("--resume")
+    assert len(history_in("weights")) == 4
+
+
 def test_a_new_run_moves_all_of_the_old_one_or_none(clone, data):
     clone.train()
     before, history = snapshot("weights"), history_in("weights")
@@ -75,6 +90,10 @@ def test_a_csv_that_is_open_keeps_the_new_results_beside_it(clone, trained):
     assert Path("a.csv").read_text() == "old"
     assert clone.run("infer", trained / "data/test", **flags).status == 0
     assert Path("a.csv").read_bytes() == kept and not Path("a.waiting.csv").exists()
+    clone.run("infer", trained / "data/test", attention="maps", **flags)
+    with held_open("maps/0.attention.png"):
+        outcome = clone.run("infer", trained / "data/test", attention="maps", **flags)
+    assert outcome.status == 0 and "Close 0.attention.png" in outcome.err
 
 
 def test_infer_expands_wildcards_and_the_home_folder(clone, trained, monkeypatch):
@@ -88,10 +107,10 @@ def test_infer_expands_wildcards_and_the_home_folder(clone, trained, monkeypatch
     assert Path(clone.settings(data_dir=f"~{os.sep}cats").data.data_dir) == Path("home/cats").resolve()
 
 
-@pytest.mark.parametrize("path", [r"C:\Users\me\photos", r"D:\train\new"])
+@pytest.mark.parametrize("path", [r"C:\Users\me\photos", r"D:\train\new", r"D:\2024", "D:\\"])
 def test_backslashes_in_a_config_get_their_remedy(clone, path):
     Path("mine.py").write_text(f'data_dir = "{path}"')
-    clone.run("train", config="mine.py").fails_with("Put an r before the quotes")
+    clone.run("train", config="mine.py").fails_with("Use / in its place")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from quickvit.data.preprocess import Preprocessing
 from quickvit.data.seen import SeenPhotos
+from quickvit.files import newest
 from quickvit.messages import UserError, first_line
 from quickvit.migration import from_version_1
 from quickvit.model.architecture import ALL_PATCHES, Architecture
@@ -119,7 +120,7 @@ class Checkpoint:
 
     @classmethod
     def load(cls, path: Path, from_any_code: bool = False) -> "Checkpoint":
-        checkpoint = cls.from_contents(contents := read_tensors(path), path)
+        checkpoint = cls.from_contents(contents := read_tensors(newest(path)), path)
         is_checked = "fingerprint" in contents and not from_any_code
         if is_checked and not is_same_code(contents["fingerprint"], checkpoint.architecture):
             raise UserError(

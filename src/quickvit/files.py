@@ -38,19 +38,20 @@ class FileInUse(SaveError):
     """Windows cannot replace a file that some program has open. The new version has been kept beside it."""
 
     def __str__(self) -> str:
-        return (
-            f"{self.filename} is open in another program, so its new version is in "
-            f"{waiting_name(Path(self.filename)).name}. Close {Path(self.filename).name}."
-        )
+        path = Path(self.filename)
+        return f"{path} is open in another program, so its new version is in {newest(path).name}. Close {path.name}."
 
 
-def waiting_name(path: Path) -> Path:
-    return path.with_stem(f"{path.stem}.waiting")
+def waiting_names(path: Path) -> list[Path]:
+    """There are several, since the user may open those too."""
+    return [path.with_stem(f"{path.stem}.waiting{number}") for number in ("", *range(2, 6))] if path.name else []
 
 
 def newest(path: Path) -> Path:
-    """The file, or the version that is waiting to replace it."""
-    return waiting if (waiting := waiting_name(path)).exists() else path
+    """The file, or a later version that is waiting to replace it."""
+    if not (waiting := list(filter(os.path.isfile, waiting_names(path)))):
+        return path
+    return max([*waiting, *filter(os.path.isfile, [path])], key=lambda each: each.stat().st_mtime_ns)
 
 
 def move_unless_in_use(source: Path, target: Path) -> bool:
@@ -96,11 +97,14 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())  # or a power cut could keep the new name and lose the bytes
-        if not move_unless_in_use(partial, path):
-            partial.replace(waiting_name(path))
+        places = [path, *waiting_names(path)]
+        if not (place := next((each for each in places if move_unless_in_use(partial, each)), None)):
+            raise OSError(errno.EBUSY, "it is open in another program, so close it")
+        for outdated in (each for each in places[1:] if each != place):
+            with suppress(OSError):
+                outdated.unlink()
+        if place != path:
             raise FileInUse(errno.EBUSY, "in use", str(path))
-        with suppress(OSError):
-            waiting_name(path).unlink()  # it is now out of date
     except FileInUse:
         raise
     except OSError as error:

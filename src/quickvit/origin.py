@@ -4,6 +4,7 @@ import hashlib
 import zipfile
 from pathlib import Path
 
+from quickvit.files import newest
 from quickvit.messages import notice
 
 BEST = "best.pth"
@@ -14,7 +15,7 @@ def stamp(weights: Path) -> str | None:
     if weights.name != BEST:
         return None
     try:
-        with zipfile.ZipFile(weights) as archive:
+        with zipfile.ZipFile(newest(weights)) as archive:
             return hashlib.sha256(repr([part.CRC for part in archive.infolist()]).encode()).hexdigest()[:16]
     except (OSError, zipfile.BadZipFile):
         return None

@@ -159,7 +159,8 @@ TYPES: dict[str, Any] = {each.name: each.type for section in SECTIONS.values() f
 NEED_NO_TRAINING = ("image_size", "merge_tokens", "prune_keep")
 LISTS = ("exclude", "labels", "label_column")  # these may hold several items, with ; between them
 PATHS = ("data_dir", "output_dir", "cache_dir", "pretrained", "teacher", "labels", "exclude")
-BACKSLASHES = r'Python takes a \ in quotes as a code. Put an r before the quotes, as in r"C:\photos", or use /.'
+OCTAL_IN_A_PATH = re.compile(rf"""(?m)^({"|".join(PATHS)}) *= *["'][^"'\n]*(?<!\\)\\[0-7]""".encode())  # "D:\2024"
+BACKSLASHES = r'Python takes a \ in quotes as a code. Use / in its place, or write r"C:\photos", with no \ at the end.'
 SET_BY_MODEL = ("embed_dim", "depth", "num_heads")
 SWITCH_WORDS = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
 
@@ -213,11 +214,14 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
     try:
         names = runpy.run_path(str(path))
     except SyntaxError as error:
-        problem = BACKSLASHES if "unicodeescape" in error.msg else f"{error.msg}. Fix it, and save as UTF-8."
+        is_path = "unicodeescape" in error.msg or re.search(r"\\['\"]\s*(#|$)", error.text or "")
+        problem = BACKSLASHES if is_path else f"{error.msg}. Fix it, and save as UTF-8."
         raise UserError(f"{path}, line {error.lineno or 1}: {problem}") from error
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         raise UserError(f"{path}, line {lines[-1] if lines else 1}: {first_line(error)}.") from error
+    if octal := OCTAL_IN_A_PATH.search(path.read_bytes()):
+        raise UserError(f"{path}, {octal[1].decode()}: {BACKSLASHES}")
     presets = names.pop("presets", None)
     values = {
         name: value

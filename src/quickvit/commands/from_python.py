@@ -30,7 +30,7 @@ def train(
 
     import_paths = list(sys.path)  # the script adds to them, and seeds the random numbers
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
             runpy.run_path(str(SCRIPTS / "train.py"))["main"](argv)
     finally:
         sys.path[:] = import_paths

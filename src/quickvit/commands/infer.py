@@ -19,7 +19,7 @@ from quickvit.commands.console import Parser, model_changes
 from quickvit.data.findings import Findings
 from quickvit.data.image import UnreadableImage
 from quickvit.data.scan.tree import photo_tree
-from quickvit.files import atomic_write, write_csv
+from quickvit.files import FileInUse, atomic_write, write_csv
 from quickvit.inference.predictor import Classifier, Prediction
 from quickvit.messages import UserError, notice, printable
 
@@ -145,8 +145,11 @@ def picture_output(classifier: Classifier, kind: str, folder: Path, rollout: boo
             used[stem.casefold()] += 1  # cat/1.jpg and dog/1.jpg both get a picture
             number = f"-{count}" if (count := used[stem.casefold()]) > 1 else ""
             picture = paint(classifier.view.pixels(result.path))
-            with atomic_write(path := folder / f"{stem}.{kind}{number}.png") as file:
-                picture.save(file, "PNG", compress_level=1)
+            try:
+                with atomic_write(path := folder / f"{stem}.{kind}{number}.png") as file:
+                    picture.save(file, "PNG", compress_level=1)
+            except FileInUse as error:  # no reason to lose the other photos' answers
+                notice(str(error))
             if number:
                 notice(f"{path} shows {result.path}.")
 

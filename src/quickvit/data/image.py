@@ -21,6 +21,7 @@ from quickvit.data.repair import repaired
 from quickvit.data.transparency import on_background
 from quickvit.messages import UserError, first_line, is_out_of_memory
 
+MAX_SIDE = 1_000_000  # resizing takes memory by the length, however thin the picture is
 HUGE_PIXELS = 40_000_000
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -97,6 +98,8 @@ def _decode(image: Image.Image, min_side: int, value_range: ValueRange | None, m
     stated_size = image.size
     if math.prod(stated_size) > MAX_PIXELS:
         raise Image.DecompressionBombError
+    if max(stated_size) > MAX_SIDE:
+        raise UserError(f"it is over the limit of {MAX_SIDE:,} pixels a side")
     if not math.prod(stated_size):
         raise ValueError("it has no pixels")
     # JPEG can decode at down to 1/8 size, for far less work. A HEIC's draft is its thumbnail, which is another picture.

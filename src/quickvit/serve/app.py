@@ -76,7 +76,7 @@ class Server:
             return _json({"path": upload.name, "error": str(refusal)}, refusal.status)
         except UserError as error:
             return _json({"path": upload.name, "error": str(error)}, HTTPStatus.INTERNAL_SERVER_ERROR)
-        except ClientDisconnect:
+        except (ClientDisconnect, asyncio.CancelledError):  # the second is Ctrl-C, during an upload
             return Response(status_code=HTTPStatus.BAD_REQUEST)
 
     def _map(self, pixels: np.ndarray) -> str | None:

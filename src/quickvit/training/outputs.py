@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from quickvit.checkpoint import Checkpoint
-from quickvit.files import FileInUse, move_unless_in_use, newest, waiting_name, write_text
+from quickvit.files import FileInUse, move_unless_in_use, newest, write_text
 from quickvit.memory import copy_to_host
 from quickvit.messages import UserError, notice, require
 from quickvit.origin import made_files
@@ -62,13 +62,13 @@ class Outputs:
     def put_in_place(self) -> list[Path]:
         """Renames the new versions of files that were open. Returns those that still are."""
         paths = [path for name in (*RESULTS, *COMPANIONS) if newest(path := self.folder / name) != path]
-        return [path for path in paths if not move_unless_in_use(waiting_name(path), path)]
+        return [path for path in paths if not move_unless_in_use(newest(path), path)]
 
     def finish(self) -> None:
         """An old best.pth that passed for the new one would give wrong answers, so that is an error."""
         still_open = self.put_in_place()
         for path in still_open:
-            notice(f"{path} is still open in another program, so its new version is in {waiting_name(path).name}.")
+            notice(f"{path} is still open in another program, so its new version is in {newest(path).name}.")
         if (best := self.folder / "best.pth") in still_open:
             raise UserError(f"the run is complete, but {best} is out of date. Close it, and run again with --resume.")
 
@@ -91,7 +91,7 @@ class Outputs:
 
     def load(self, name: str) -> Checkpoint:
         self.wait()
-        return self.processes.from_main(lambda: Checkpoint.load(newest(self.folder / name)))
+        return self.processes.from_main(lambda: Checkpoint.load(self.folder / name))
 
     def save(self, name: str, checkpoint: Checkpoint) -> None:
         """Takes a copy, and writes it while training goes on. A failure is raised at the next save, or by `wait`."""
@@ -145,14 +145,14 @@ class Outputs:
 
 def _move_all(files: list[Path], archive: Path) -> None:
     """All of the run or none of it. An open file cannot move, but a copy will do for any but the weights."""
-    moved = []
-    for file in files:
-        if move_unless_in_use(newest(file), archive / file.name):
-            moved.append(file)
+    moved = {}
+    for file, source in zip(files, map(newest, files), strict=True):
+        if move_unless_in_use(source, archive / file.name):
+            moved[archive / file.name] = source
         elif file.is_file() and file.suffix != ".pth":
-            shutil.copy2(newest(file), archive / file.name)
+            shutil.copy2(source, archive / file.name)
         else:
-            for each in reversed(moved):
-                (archive / each.name).replace(waiting_name(each) if each.exists() else each)
+            for archived in reversed(moved):
+                archived.replace(moved[archived])
             shutil.rmtree(archive)
             raise UserError(CLOSE_IT.format(file))

@@ -17,7 +17,9 @@ SIDECAR_EXTENSIONS = {".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".mat", ".
 TABLE_EXTENSIONS = {".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods", ".jsonl"}  # the last four are only pointed out
 RAW_EXTENSIONS = {".arw", ".cr2", ".dng", ".nef", ".nrw", ".orf", ".pef", ".srw"}  # would pass for TIFF, as a preview
 NEVER_OPENED = SIDECAR_EXTENSIONS | RAW_EXTENSIONS
-OWN_PICTURE = re.compile(r"\.(attention|patches)(-\d+)?\.png$")  # what infer.py --attention and --patches write
+OWN_PICTURE = re.compile(
+    r"\.(attention|patches)(-\d+)?(\.waiting\d?)?\.png$"
+)  # what infer.py --attention and --patches write
 SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 
 
