@@ -1,6 +1,6 @@
 # `make demo VENV=` skips the install and uses the Python that you already have.
 VENV ?= .venv
-PYTHON ?= python3
+PYTHON ?= $(or $(if $(VENV),$(shell command -v python$$(cat .python-version))),python3)
 PY := $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
 BASICS := $(if $(VENV),$(VENV)/.basics)
 DEV := $(if $(VENV),$(VENV)/.dev)
@@ -23,7 +23,7 @@ gpu-check: $(DEV)
 	$(PY) benchmarks/gpu_check.py
 
 $(VENV)/.basics: requirements.txt
-	@$(PYTHON) -c "import sys; sys.version_info < (3, 11) and sys.exit('quickvit needs Python 3.11 or later, and this is %d.%d. Name another, as in: make demo PYTHON=python3.12' % sys.version_info[:2])"
+	@$(PYTHON) -c "import sys; sys.version_info < (3, 14) and sys.exit('quickvit needs Python 3.14 or later, and this is %d.%d. Name another, as in: make demo PYTHON=python3.14' % sys.version_info[:2])"
 	$(PYTHON) -m venv $(VENV)
 	$(PY) -m pip install -r requirements.txt
 	touch $@

@@ -128,3 +128,14 @@ def test_with_no_download_it_says_that_it_uses_the_models_own_weights(clone, tra
     assert len(rows_of()) == 111
     shutil.rmtree("weights")
     clone.run("tools", "audit", data_dir=trained / "data").fails_with("no network")
+
+
+def test_a_copy_of_the_table_keeps_photos_that_have_no_label(clone):
+    publish("timm-vit")
+    names = [path.relative_to("data") for path in sorted(Path(write_set("data", train=12)).rglob("*.jpg"))]
+    rows = [f"{name},{('1,0', '0,1', '0,0')[number % 3]}" for number, name in enumerate(names)]
+    Path("labels.csv").write_text("\n".join(["image,dent,rust", *rows]))
+    assert clone.run("tools", "audit", pretrained="model", labels="labels.csv").status == 0
+    shutil.copy("weights/audit.csv", "copy.csv")
+    assert "several labels, or none" in clone.train("--check", labels="copy.csv").err
+    assert [row["label"] for row in split_in("weights") if row["split"] != "left out"].count("") == len(names) // 3

@@ -90,6 +90,8 @@ def test_a_patient_on_both_sides_of_the_users_split_is_not_scored(clone, no_repo
     assert "The val score leaves out 2 of 18 photos" in clone.train(data_dir="photos").err
     left_out = {(Path(row["path"]).name, row["reason"]) for row in split_in("weights") if row["split"] == "left out"}
     assert left_out == {("21.jpg", "its group p10 also has training photos")}
+    scored = json.loads(clone.run("tools", "evaluate", "photos", "--json", label_column="label").out)
+    assert (scored["images"], scored["trained_on"]["images"]) == (16, 2)
 
 
 @given(st.integers(0, 1000), st.integers(2, 60), st.sampled_from([1, 6]))
@@ -103,7 +105,7 @@ def test_the_scores_match_scikit_learn(seed, count, decimals):
     np.testing.assert_allclose(scores.average_precision, metrics.average_precision_score(labels, chances, average=None))
     assert scores.score == pytest.approx(metrics.average_precision_score(labels, chances))
     assert scores.f1 == pytest.approx(metrics.f1_score(labels, said, average="micro"))
-    precision, recall, _, _ = metrics.precision_recall_fscore_support(labels, said, zero_division=np.nan)
+    precision, recall, _, _ = metrics.precision_recall_fscore_support(labels, said, average=None, zero_division=np.nan)
     np.testing.assert_allclose([scores.precision, scores.recall], [precision, recall])
     truth, column = labels[:, 0], chances[:, 0]
     if truth.sum() >= 3:
@@ -202,3 +204,14 @@ def test_accelerate_bounds_mean_average_precision(clone, colours, quick_timing, 
     assert (fast.second_stage, len(fast.task.cutoffs)) == (None, 3)
     scored = clone.run("tools", "evaluate", colours / "data", "--json", weights="fast.pth").records[0]
     assert scored["mean_average_precision"] > 0.85
+
+
+def test_a_threshold_takes_effect_in_weights_that_have_no_cutoffs_yet(clone, colours):
+    assert (
+        clone.run(
+            "tools", "threshold", COLOURS[0], recall=0.5, weights=colours / "weights/last.pth", out="a.pth"
+        ).status
+        == 0
+    )
+    task = Checkpoint.load(Path("a.pth")).task
+    assert task.cutoffs[task.rule.label] == task.rule.cutoff

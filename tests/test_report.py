@@ -40,7 +40,7 @@ def test_metrics_equal_scikit_learns(seed, classes, count):
     assert scores.interval == pytest.approx(
         binomtest(int(matrix.trace()), count).proportion_ci(method="wilson"), abs=1e-6
     )
-    accuracy, confidence = calibration_curve(labels == said, probabilities.max(axis=1), n_bins=10)
+    accuracy, confidence = calibration_curve(labels == said, probabilities.max(axis=1), n_bins=10, strategy="uniform")
     np.testing.assert_allclose(scores.calibration()[1:], [confidence, accuracy])
 
 

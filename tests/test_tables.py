@@ -80,6 +80,7 @@ def photos():
         ("image,kind,width,weight,notes,", '{id},{kind},{odd},{n}.5,"two\nlines",'),
         ("image,kind,number", "{id},{kind},{kind}1"),
         ("image,label", "{id},{kind}\n{id}.jpg,{kind}"),
+        ("image,kind,fold", "{id},{kind},{odd}"),
     ],
 )
 def test_a_table_as_people_save_it_reads_like_a_clean_one(photos, header, row):
@@ -277,3 +278,71 @@ def test_a_table_that_cannot_be_used_is_named(photos, monkeypatch):
     assert "there is no table lost.csv" in refusal(labels="lost.csv")
     monkeypatch.setattr(file, "MAX_BYTES", 50)
     assert "over the limit" in refusal()
+
+
+def write_table(*lines):
+    touch("data/labels.csv")
+    Path("data/labels.csv").write_text("\n".join(lines), encoding="utf-8")
+
+
+@pytest.mark.parametrize("names", ["猫狗", "אב", "กข", "±°"])
+def test_a_few_letters_in_utf_8_are_not_taken_for_another_encoding(photos, names):
+    write_table("id,label", *(f"{name},{names[int(name) % 2]}" for name in IDS))
+    assert scan()[2].classes == sorted(names)
+
+
+@pytest.mark.parametrize(("header", "extension"), [("id,filename,kind", ".jpg"), ("id,image,kind", "")])
+def test_row_numbers_are_not_taken_for_the_photos_names(photos, header, extension):
+    write_table(header, *(f"{row},{name}{extension},{KINDS[name]}" for row, name in enumerate(IDS[::-1], 1)))
+    assert scan()[0] == EXPECTED
+
+
+def test_two_columns_that_could_name_the_photos_are_refused(photos):
+    write_table(*(f"{row},{name},{KINDS[name]}" for row, name in enumerate(IDS[::-1], 1)))
+    assert "columns 1 and 2" in refusal()
+
+
+def test_a_class_may_be_called_like_a_column_of_notes(photos):
+    write_table("image,fig,date,plum", *(f"{name},{('1,0,0', '0,1,0', '0,0,1')[int(name) % 3]}" for name in IDS))
+    assert scan()[2].classes == ["date", "fig", "plum"]
+    table("image,fig,plum,fold", "{id},{odd},{even},{odd}")
+    assert scan()[2].classes == ["fig", "plum"]
+    table("image,score,sex", "{id},{kind},{odd}")
+    assert "--label-column score" in refusal()
+    table("image,Unlabeled,NA", "{id},{odd},{even}")
+    assert "--label-column" in refusal()
+
+
+def test_a_named_table_with_no_likely_labels_does_not_yield_to_the_folders():
+    touch(*(f"data/{kind}/{name}.jpg" for name, kind in KINDS.items()))
+    table("image,notes", "{id},{odd}")
+    assert "--label-column: notes" in refusal(labels="data/labels.csv")
+
+
+def test_each_split_switch_is_obeyed(photos):
+    write_table("id,kind,is_valid,is_test", *(f"{n},{KINDS[n]},{n > '009'},{'006' < n <= '009'}" for n in IDS))
+    assert {name: len(part) for name, part in scan()[2].splits.items()} == {"train": 6, "val": 3, "test": 3}
+    write_table("id,label,set", *(f"{n},{KINDS[n]},{'holdout' if n > '009' else 'train'}" for n in IDS))
+    assert {name: len(part) for name, part in scan()[2].splits.items()} == {"train": 9}
+
+
+def test_rows_of_a_missing_folder_do_not_label_other_photos(photos):
+    touch("data/extra/1.jpg")
+    write_table("path,kind", *(f"images/{name}.jpg,{kind}" for name, kind in KINDS.items()), "gone/1.jpg,dog")
+    assert scan()[0] == EXPECTED
+
+
+CARDS = [f"{rank} of {suit}" for rank in range(2, 15) for suit in ("clubs", "hearts", "spades", "diamonds")]
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ([*CARDS, "joker"], [(name,) for name in (*CARDS, "joker")]),
+        (["[0 1]", "[2]", "[]"], [("0", "1"), ("2",), ()]),
+        (["[0. 1. 1.]", "[1, 0, 0]"], [("1", "2"), ("0",)]),
+    ],
+)
+def test_spaces_in_names_and_in_lists_of_numbers(cells, expected):
+    labels = read_labels([Column("labels", *factorise(cells))])
+    assert [labels.sets[code] for code in labels.codes] == expected

@@ -100,6 +100,12 @@ def test_it_refuses_what_it_cannot_show(clone, defects):
     assert not Path("out.pth").exists()
     shutil.copy(flags["weights"], "out.pth")
     clone.run("tools", "threshold", "good", recall=0.9, **flags).fails_with("would be overwritten")
+    flags["out"] = "rule.pth"
+    assert [clone.run("tools", "threshold", "=defect", recall=recall, **flags).status for recall in (0.8, 0.9)] == [
+        0,
+        0,
+    ]
+    clone.run("tools", "threshold", "good", recall=0.9, **flags).fails_with("would be overwritten")
 
 
 def test_a_released_cascade_takes_a_rule(clone):

@@ -6,11 +6,8 @@ A graph records the launches once, and replays them all with one call. It always
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
 
 import torch
-
-T = TypeVar("T")
 
 
 @contextmanager
@@ -25,7 +22,7 @@ def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
         outer.wait_stream(stream)
 
 
-def capture(work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
+def capture[T](work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
     """Records `work` on the current stream, where it has run before. Each replay fills its result in again.
 
     No other graph may be in use on that stream: deleting one frees the stream's cuBLAS workspace.

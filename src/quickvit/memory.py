@@ -3,14 +3,11 @@
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from quickvit.messages import OUT_OF_MEMORY, UserError, is_out_of_memory, notice
-
-T = TypeVar("T")
 
 
 def free_memory() -> None:
@@ -18,7 +15,7 @@ def free_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def copy_to_host(values: T) -> T:
+def copy_to_host[T](values: T) -> T:
     """The same dictionaries and lists, with a copy of each tensor. It waits for a GPU once, not once a tensor."""
     devices = set()
 
@@ -40,7 +37,7 @@ class BatchLimit:
     size: int
     message: str = "Out of GPU memory: now running {} photos at a time."
 
-    def run(self, work: Callable[[int], T]) -> T:
+    def run[T](self, work: Callable[[int], T]) -> T:
         """`work` is given the size. It must be safe to start again."""
         while True:
             try:

@@ -5,14 +5,13 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from quickvit.messages import UserError
 
-T = TypeVar("T")
 TIMEOUT = timedelta(hours=6)  # another machine may still be decoding its photos
 
 
@@ -39,14 +38,14 @@ class ProcessGroup:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every process's value, in the order of their ranks."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def from_main(self, work: Callable[[], T]) -> T:
+    def from_main[T](self, work: Callable[[], T]) -> T:
         """Only the main process does the work. All get its result, or its error."""
         if self.size == 1:
             return work()

@@ -9,11 +9,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from types import ModuleType, NoneType, UnionType
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from quickvit.messages import UserError, first_line, suggestion
-
-S = TypeVar("S")
 
 
 class Rule(NamedTuple):
@@ -272,7 +270,7 @@ def settings_from(
     return Settings(**sections, overrides=overrides)
 
 
-def make_section(section: type[S], values: Mapping[str, Any], origin: str = "config.py") -> S:
+def make_section[S](section: type[S], values: Mapping[str, Any], origin: str = "config.py") -> S:
     names = list(section.__annotations__)
     if missing := [name for name in names if name not in values and not hasattr(section, name)]:
         raise UserError(f"{origin} does not set {', '.join(missing)}. Put the line back.")

@@ -59,7 +59,8 @@ def read_and_identify(view: View, paths: list[str]) -> list[tuple[np.ndarray, ob
 def score_folder(engine: Engine, folder: str, seen: SeenPhotos, options: ScanOptions) -> Evaluation:
     findings, timed = Findings(), TimedEngine(engine)
     layout = scan_labelled_folder(folder, Layout(engine.classes, {}, engine.task.is_multi_label), findings, options)
-    labels = dict(layout.splits["test"])
+    relatives = dict(layout.splits.get("train", ()))  # read only to see whether the model knows their groups
+    labels = dict(layout.splits["test"]) | relatives
     paths, read = list(labels), partial(read_and_identify, engine.preprocessing.view)
     decoded = ordered_map(read, chunks(paths, PHOTOS_A_JOB), min(core_count(), 8), repays_forking(paths))
     answers, identities = [], []
@@ -77,9 +78,12 @@ def score_folder(engine: Engine, folder: str, seen: SeenPhotos, options: ScanOpt
     truth = layout.label_array([(path, labels[path]) for path in paths])
     probabilities, unfamiliar = Answers.join(answers)
     scores = engine.task.scores(engine.classes, paths, truth, probabilities)
+    is_scored = np.array([path not in relatives for path in paths])
     if unfamiliar is not None:
-        findings.remarks.append(f"Unfamiliar to the model: {unfamiliar.mean():.1%}. Of photos like its own, 3% are.")
+        share = unfamiliar[is_scored].mean()
+        findings.remarks.append(f"Unfamiliar to the model: {share:.1%}. Of photos like its own, 3% are.")
     is_seen = seen.contains(paths, np.array(identities, IDENTITY))
     group_firsts = [first_in_group(paths, names) for names in layout.groups]
     is_seen = np.any([is_seen, *(np.isin(firsts, firsts[is_seen]) for firsts in group_firsts)], axis=0)
-    return Evaluation(scores.subset(~is_seen), scores.subset(is_seen), len(paths) / timed.seconds, findings)
+    fresh, trained_on = scores.subset(is_scored & ~is_seen), scores.subset(is_scored & is_seen)
+    return Evaluation(fresh, trained_on, len(paths) / timed.seconds, findings)

@@ -12,7 +12,7 @@ from PIL import Image
 from quickvit.analysis.pages import THUMBNAIL_SIDE, render, thumbnail_url
 from quickvit.audit.out_of_fold import Verdicts
 from quickvit.data.cache import Photos
-from quickvit.data.labels import label_text
+from quickvit.data.labels import NO_LABEL, label_text
 from quickvit.data.leaks import Found
 from quickvit.data.split_table import path_text
 from quickvit.files import write_csv, write_text
@@ -42,8 +42,8 @@ class Audit:
     def describe(self, photo: int) -> dict[str, str]:
         return {
             "path": path_text(self.found.paths[photo]),
-            "label": label_text(self.found.labels[photo], self.classes),
-            "suggested": label_text(self.verdicts.suggested[photo], self.classes),
+            "label": label_text(self.found.labels[photo], self.classes) or NO_LABEL,
+            "suggested": label_text(self.verdicts.suggested[photo], self.classes) or NO_LABEL,
             "score": f"{-np.expm1(-self.verdicts.doubt[photo]):.6f}",
         }
 

@@ -5,7 +5,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from quickvit.commands.console import DEFAULT_WEIGHTS, Parser, model_changes
+from quickvit.commands.console import DEFAULT_WEIGHTS, Collect, Parser, model_changes
 from quickvit.messages import UserError, notice, quoted, require
 
 
@@ -23,8 +23,7 @@ def make_parser(scripts: Path) -> Parser:
 
     command = commands.add_parser("evaluate", help="score a model on labelled photos, and write a report")
     command.add_argument("folder", metavar="DIR", help="holds class folders, or photos and a table; or the table")
-    command.add_argument("--labels", metavar="TABLE", help="a CSV of photos and their labels; default: one in DIR")
-    command.add_argument("--label-column", metavar="NAME", help="default: the one that holds the model's classes")
+    add_table_options(command, "one in DIR", "the one that holds the model's classes")
     command.add_argument("--group", metavar="X", help="as for train.py: a group with a training photo is scored apart")
     command.add_model_options()
     command.add_argument("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
@@ -77,12 +76,16 @@ def make_parser(scripts: Path) -> Parser:
     return parser
 
 
+def add_table_options(command: Parser, table: str, column: str) -> None:
+    command.add_argument("--labels", action=Collect, metavar="TABLE", help=f"a CSV of labels; default: {table}")
+    command.add_argument("--label-column", action=Collect, metavar="NAME", help=f"default: {column}")
+
+
 def add_run_options(command: Parser) -> None:
     """For a command that goes back to the photos that a model was trained on."""
     command.add_argument("--weights", default=DEFAULT_WEIGHTS, metavar="FILE", help=f"default: {DEFAULT_WEIGHTS}")
     command.add_argument("--data-dir", metavar="DIR", help="default: the photos that it was trained on")
-    command.add_argument("--labels", metavar="TABLE", help="default: as it was trained")
-    command.add_argument("--label-column", metavar="NAME", help="default: as it was trained")
+    add_table_options(command, "as it was trained", "as it was trained")
     command.add_argument("--device", help="auto, cpu, mps, cuda or cuda:N")
 
 
@@ -109,7 +112,8 @@ def evaluate(args: argparse.Namespace) -> None:
     report = args.report or weights.with_name(f"{'evaluation' if weights.name == 'best.pth' else weights.name}.html")
     if report.suffix.lower() != ".html":
         raise UserError(f"--report is {report}. Give it a name that ends in .html.")
-    if report.resolve().is_relative_to(Path(args.folder).resolve()):
+    folder = Path(args.folder).resolve()
+    if report.resolve().is_relative_to(folder) and not weights.resolve().is_relative_to(folder):
         raise UserError(f"{report} is inside {args.folder}, where nothing is ever written. Move it with --report.")
     classifier = load_classifier(args)
     engine, seen = classifier.engine, classifier.engine.seen

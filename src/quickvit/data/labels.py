@@ -2,6 +2,8 @@
 
 import numpy as np
 
+NO_LABEL = "[]"  # in a table, for a photo to which no class applies; a blank may be one that is not labelled yet
+
 
 def class_counts(labels: np.ndarray, classes: int = 0) -> np.ndarray:
     return labels.sum(axis=0) if labels.ndim == 2 else np.bincount(labels, minlength=classes)

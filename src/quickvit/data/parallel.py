@@ -12,13 +12,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from quickvit.data import image
 from quickvit.messages import UserError
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 def core_count() -> int:
@@ -31,13 +28,13 @@ def inference_threads() -> int:
     return min(int(asked), core_count()) if asked.isdecimal() and int(asked) else core_count()
 
 
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+def chunks[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
     remaining = iter(items)
     while chunk := list(islice(remaining, size)):
         yield chunk
 
 
-def ordered_map(
+def ordered_map[T, R](
     work: Callable[[T], R], jobs: Iterable[T], workers: int, processes: bool = False, ahead: int = 0
 ) -> Iterator[R]:
     """Like `map`, but working ahead. Processes scale further than threads, which suit a caller's own program."""

@@ -2,17 +2,15 @@
 
 import threading
 from collections.abc import Callable
-from typing import TypeVar
 
 from PIL import Image
 
-T = TypeVar("T")
 MAX_PIXELS = 300_000_000
 
 _lock = threading.RLock()
 
 
-def past_pillows_limit(work: Callable[[], T]) -> T:
+def past_pillows_limit[T](work: Callable[[], T]) -> T:
     """If Pillow refuses the work, its limit is raised for one more try, and then put back."""
     try:
         return work()

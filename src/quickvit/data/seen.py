@@ -2,7 +2,7 @@
 
 import base64
 import io
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -72,7 +72,7 @@ class SeenPhotos:
     @cached_property
     def text(self) -> str:
         """The form that checkpoints and exported models hold."""
-        np.savez(file := io.BytesIO(), **{name: getattr(self, name) for name in self.__annotations__})
+        np.savez(file := io.BytesIO(), **{each.name: getattr(self, each.name) for each in fields(self)})
         return base64.b64encode(file.getvalue()).decode()
 
     @classmethod

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar, overload
+from typing import IO, Any, NamedTuple, overload
 
 import numpy as np
 from PIL import Image
@@ -20,7 +20,6 @@ from quickvit.messages import UserError
 from quickvit.origin import warn_if_outdated
 from quickvit.settings import checked
 
-T = TypeVar("T")
 Input = Source | bytearray | memoryview | IO[bytes]  # one photo
 
 # Decoded at a time: fewer than a batch, so that a small folder of large photos still uses every core.
@@ -72,7 +71,7 @@ def _is_one_photo(images: Any) -> bool:
     )
 
 
-def _all_read(results: Iterable[T | UnreadableImage]) -> Iterator[T]:
+def _all_read[T](results: Iterable[T | UnreadableImage]) -> Iterator[T]:
     for result in results:
         if isinstance(result, UnreadableImage):
             raise result
@@ -164,7 +163,7 @@ class Classifier:
             unfamiliar = None if marks is None else bool(marks[row])
             yield Prediction(label, by_class[label], by_class, path, labels, unfamiliar)
 
-    def _map(
+    def _map[T](
         self, work: Callable[[np.ndarray, list[str | None]], Iterable[T]], images: Any, processes: bool = False
     ) -> Iterator[T | UnreadableImage]:
         """Decodes ahead, and gives `work` the pixels and paths of each batch."""

@@ -37,7 +37,7 @@ def best_cutoff(truth: np.ndarray, probabilities: np.ndarray) -> float:
     if hits[-1] < MIN_POSITIVES or not f1.any():
         return USUAL_CUTOFF
     best = f1.argmax()
-    return max(MIN_CUTOFF, float(levels[best] + np.append(levels, 0)[best + 1]) / 2)
+    return max(MIN_CUTOFF, float(levels[best] + np.pad(levels, (0, 1))[best + 1]) / 2)
 
 
 class MultiLabelScores(Scores):

@@ -33,7 +33,8 @@ def run_threshold(args: argparse.Namespace) -> None:
         hint = suggestion(args.name, model.classes)
         raise UserError(f"{weights} has no class {args.name}.{hint} Its classes: {', '.join(model.classes[:50])}.")
     out, name = args.out or weights.with_name("threshold.pth"), model.classes[label]
-    check_output(out, is_replaceable=lambda old: bool(old.task.rule))
+    is_in_place = out.resolve() == weights.resolve()  # else another class's threshold would be lost
+    check_output(out, lambda old: bool(old.task.rule and (is_in_place or old.task.rule.label == label)))
     values = setting_values(args, weights, model)
     data = load_its_photos(model, values, model.seen, out.parent)
     engine = open_engine(model, values["device"])
@@ -53,7 +54,8 @@ def run_threshold(args: argparse.Namespace) -> None:
         raise _too_few(name, count, independent_photos(probabilities[is_class], families[is_class]), recall)
     if model.task.rule and model.task.rule.label != label and not model.task.is_multi_label:
         notice(f"This replaces the threshold for {model.classes[model.task.rule.label]}: a model has only one.")
-    task = model.task.with_rule(Rule(label, cutoff, recall))
+    task = model.task if model.task.cutoffs else model.task.tuned(val.labels, val.probabilities)  # last.pth has none
+    task = task.with_rule(Rule(label, cutoff, recall))
     result = replace(model, task=task, training=None, made_from=model.made_from or stamp(weights))
     result.save(out)
 

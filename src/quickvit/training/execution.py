@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -24,7 +24,6 @@ from quickvit.training.retries import RetryingUpdate
 from quickvit.training.schedule import Schedule
 from quickvit.training.trial import Trial
 
-T = TypeVar("T")
 SECONDS_TO_REPAY_COMPILING = 60  # of training at one image size; an estimate
 
 
@@ -163,7 +162,7 @@ class Execution:
         warm_ups = DDP_WARM_UPS if is_parallel else 1
         return self._in_every_process(lambda: GraphedUpdate(update, updater.optimizer, trial.batch, warm_ups))
 
-    def _in_every_process(self, work: Callable[[], T]) -> T:
+    def _in_every_process[T](self, work: Callable[[], T]) -> T:
         """All the processes must take the same path, so a failure in one rejects it for all."""
         try:
             result, failure = work(), None

@@ -57,7 +57,7 @@ def setting_values(args: argparse.Namespace, weights: Path, model: Checkpoint | 
         values |= {name: run.settings.get(name) for name in FROM_THE_RUN}
         values |= {"data_dir": run.data_dir} if run.data_dir else {}
         if args.data_dir and run.data_dir and Path(args.data_dir).resolve() != Path(run.data_dir).resolve():
-            values |= {"labels": None, "label_column": None}  # they were meant for the other folder
+            values |= {"labels": None, "label_column": None, "group": None}  # they were meant for the other folder
     else:
         values["flip"] = False  # left and right may matter
     if args.labels and args.labels != values.get("labels"):

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from quickvit.data.scan.folder import one_split_of_folders, splits_of_folders
 from quickvit.data.scan.groups import find_groups
 from quickvit.data.scan.layout import SPLITS, Layout, Sample, ScanOptions
 from quickvit.data.scan.names import clean
-from quickvit.data.scan.tables.choice import candidates, choose_labels, describe, has_label_header
+from quickvit.data.scan.tables.choice import candidates, choose_labels, describe, has_label_header, ungrouped_columns
 from quickvit.data.scan.tables.file import Table, is_label_table, read_table
 from quickvit.data.scan.tables.labels import Labels, read_labels
 from quickvit.data.scan.tables.photo_index import PhotoIndex
@@ -34,7 +35,10 @@ def scan_training_folder(root: str, findings: Findings, options: ScanOptions | N
 
 
 def scan_labelled_folder(root: str, model: Layout, findings: Findings, options: ScanOptions | None = None) -> Layout:
-    """The photos of one split or of one class, as `test`, labelled with a trained model's classes."""
+    """The photos of one split or of one class, as `test`, labelled with a trained model's classes.
+
+    Photos of a table's other splits are `train`, if they share a group with those.
+    """
     if not os.path.isdir(root):
         raise UserError(f"there is no folder {root}. Name one that holds class folders, such as data/val, or a table.")
     layout = Scan(root, options or ScanOptions(), findings, model).layout()
@@ -43,7 +47,10 @@ def scan_labelled_folder(root: str, model: Layout, findings: Findings, options: 
     name = max(layout.splits, key=SPLITS.index)
     if len(layout.splits) > 1:
         findings.remarks.append(f"The table has several splits, and only {name} is scored.")
-    return replace(layout, splits={"test": layout.splits[name]})
+    test, others = layout.splits.pop(name), list(chain.from_iterable(layout.splits.values()))
+    kinds = [(groups, {groups.get(path) for path, _ in test} - {None}) for groups in layout.groups]
+    related = [sample for sample in others if any(groups.get(sample[0]) in scored for groups, scored in kinds)]
+    return replace(layout, splits={"test": test} | ({"train": related} if related else {}))
 
 
 @dataclass(frozen=True)
@@ -138,7 +145,8 @@ class Scan:
         if options.label_column:
             return read_labels([column for name in options.label_column for column in rows.named(name)])
         readings = candidates(rows, options.group)
-        if not readings and isinstance(folders or self._folders(rows.index.top, Findings()), Layout):
+        is_for_labels = self.named_tables and ungrouped_columns(rows, options.group)
+        if not (readings or is_for_labels) and isinstance(folders or self._folders(rows.index.top, Findings()), Layout):
             return None
         if isinstance(folders, Layout) and self._folders_suffice(folders, rows, readings):
             return None

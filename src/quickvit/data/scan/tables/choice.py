@@ -2,17 +2,19 @@
 
 import re
 
+import numpy as np
+
 from quickvit.data.scan.groups import is_plainly_a_group
 from quickvit.data.scan.names import find_class
 from quickvit.data.scan.tables.column import Column
-from quickvit.data.scan.tables.labels import Labels, is_flag, read_labels
+from quickvit.data.scan.tables.labels import Labels, is_flag, is_yes, read_labels
 from quickvit.data.scan.tables.rows import Rows
 from quickvit.messages import UserError, quoted
 
 LABEL_HEADER = re.compile(r"(label|class|target)(s|es)?(names?|ids?|idx|index|text)?")
 BOOKKEEPING_HEADER = re.compile(
     r"(image|img|file)?(width|height|size|bytes|format|extension|channels)|[xy](min|max|[12])|(min|max)[xy]|roi[xy][12]"
-    r"|(k?fold|index|unnamed\d*|date|time(stamp)?|url|source|licen[cs]e|author|notes?|comments?|reason|score|suggested)"
+    r"|(k?fold|index|unnamed\d*|date|time(stamp)?|url|licen[cs]e|notes?|comments?|reason|suggested)"
 )
 MAX_NUMBERS = 20  # a column with more different decimals than this is a measurement
 SHOWN = 8
@@ -22,16 +24,15 @@ def has_label_header(labels: Labels) -> bool:
     return len(labels.columns) == 1 and labels.columns[0].is_called(LABEL_HEADER)
 
 
+def ungrouped_columns(rows: Rows, group: str | None) -> list[Column]:
+    grouping = rows.find(group) if group else None
+    return [column for column in rows.columns if not (column is grouping or is_plainly_a_group(column))]
+
+
 def candidates(rows: Rows, group: str | None) -> list[Labels]:
     """Each different reading of the labels that is possible."""
-    grouping = rows.find(group) if group else None
-    columns = [
-        column
-        for column in rows.columns
-        if not (column is grouping or is_plainly_a_group(column) or column.is_called(BOOKKEEPING_HEADER))
-    ]
-    flags = [column for column in columns if is_flag(column) and not column.is_called(LABEL_HEADER)]
-    flags = flags if sum(any(column.values) for column in flags) > 1 else []
+    columns = ungrouped_columns(rows, group)
+    flags = _class_flags(columns)
     in_flags = set(map(id, flags))
     singles = [read_labels([column]) for column in columns if id(column) not in in_flags and _may_be_labels(column)]
     readings = [each for each in singles if has_label_header(each) or _classes_repeat(each)]
@@ -48,7 +49,19 @@ def candidates(rows: Rows, group: str | None) -> list[Labels]:
     return distinct
 
 
+def _class_flags(columns: list[Column]) -> list[Column]:
+    """A 0/1 column such as `date` or `fold` is a class too, unless every row has a class without it."""
+    flags = [column for column in columns if is_flag(column) and not column.is_called(LABEL_HEADER)]
+    plain = [column for column in flags if not column.is_called(BOOKKEEPING_HEADER)]
+    if not plain or np.any([column.map(is_yes) for column in plain], axis=0).all():
+        flags = plain
+    flags = [column for column in flags if any(column.values) or not column.is_called(BOOKKEEPING_HEADER)]
+    return flags if sum(any(column.values) for column in flags) > 1 else []
+
+
 def _may_be_labels(column: Column) -> bool:
+    if column.is_called(BOOKKEEPING_HEADER):
+        return False
     if column.is_called(LABEL_HEADER):
         return True
     some = column.values[: 10 * MAX_NUMBERS]

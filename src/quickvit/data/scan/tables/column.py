@@ -4,14 +4,11 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import TypeVar
 
 import numpy as np
 
-T = TypeVar("T", bound=Hashable)
 
-
-def factorise(items: Iterable[T]) -> tuple[list[T], np.ndarray]:
+def factorise[T: Hashable](items: Iterable[T]) -> tuple[list[T], np.ndarray]:
     """The different items, and each item's place among them."""
     places: dict[T, int] = {}
     codes = np.fromiter((places.setdefault(item, len(places)) for item in items), np.int32)

@@ -13,15 +13,16 @@ import numpy as np
 
 from quickvit.data.parallel import chunks
 from quickvit.data.scan.tables.column import Column, plain_header
-from quickvit.data.scan.tables.photo_index import PhotoIndex, has_photo_extension
+from quickvit.data.scan.tables.photo_index import PhotoIndex, has_photo_extension, name_key
 from quickvit.messages import UserError, require
 
 MAX_BYTES, MAX_ROWS, MAX_COLUMNS = 200_000_000, 3_000_000, 5000
 SEPARATORS = ",;\t| "
 FIRST_ROWS, SAMPLED_ROWS, GLANCE_BYTES = 20, 1000, 2**17
+RIVAL_SHARE = 0.9
 PHOTO_HEADER = re.compile(r"(image|img|photo|picture|file)s?(name|id|path|file(name)?)?|f?name|path|id")
 # What Excel saves in, by the language of Windows.
-ENCODINGS = ["utf_8", "utf_16", "cp1252", "cp1251", "gb18030", "cp932", "cp949", "big5"]
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "gb18030", "cp932", "cp949", "big5"]
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,10 @@ class Table:
 
 class Shape(NamedTuple):
     found: int  # of the sampled rows, those that name a photo
-    is_named_so: bool  # the column has a header such as `image`, or its cells end as file names do
+    signs: tuple[bool, ...]  # that the column names photos, the strongest first
     separator: str
     photo_column: int
+    rival: int | None = None  # another column that is as likely, and names other photos
 
 
 def is_label_table(path: str, photos: PhotoIndex) -> bool:
@@ -63,6 +65,11 @@ def read_table(path: str, photos: PhotoIndex) -> Table:
         raise UserError(
             f"{path} needs a column that names photos in {photos.root}, such as {os.path.basename(photos.paths[0])}, "
             f"and a column beside it. Check --data-dir. The table begins:{start}"
+        )
+    if shape.rival is not None:
+        raise UserError(
+            f"columns {shape.photo_column + 1} and {shape.rival + 1} of {path} could each name the photos. Give the "
+            "right one the header image, and the other a different one."
         )
     try:
         first_rows = list(islice(_rows(lines, shape.separator), FIRST_ROWS))
@@ -96,8 +103,9 @@ def _read_lines(path: str) -> list[bytes]:
 
 def _lines(contents: bytes) -> list[bytes]:
     """In UTF-8, as bytes, which take less memory."""
-    text = require("charset_normalizer", "a label table").from_bytes(contents, cp_isolation=ENCODINGS, threshold=1)
-    return str(text.best() or "").encode().splitlines(keepends=True)
+    found = require("chardet", "a label table").detect(contents, max_bytes=MAX_BYTES, include_encodings=ENCODINGS)
+    text = contents.decode(found["encoding"], "backslashreplace") if found["encoding"] else ""
+    return text.encode().splitlines(keepends=True)
 
 
 def _rows(lines: Iterable[bytes], separator: str) -> Iterator[list[str]]:
@@ -111,16 +119,22 @@ def _sample(lines: list[bytes]) -> list[bytes]:
 
 
 def _find_shape(lines: list[bytes], photos: PhotoIndex) -> Shape | None:
-    shapes = []
+    shapes: dict[Shape, list[str]] = {}
     for separator in SEPARATORS:
         rows = [row[:MAX_COLUMNS] for line in lines for row in _rows([line], separator) if len(row) > 1]
         for number, cells in enumerate(zip_longest(*rows, fillvalue="")):
             # Repeats do not count, or a column of small numbers would seem to name 1.jpg and 2.jpg in every row.
             if found := photos.known(names := list(dict.fromkeys(map(str.strip, cells)))):
-                is_named_so = has_photo_extension(found[0]) or any(map(_is_photo_header, names[:3]))
-                shapes.append(Shape(len(found), is_named_so, separator, number))
-    most = max((shape.found for shape in shapes), default=0)
-    return max(shapes, key=lambda shape: (shape.is_named_so and 2 * shape.found > most, shape.found), default=None)
+                headers = set(map(plain_header, filter(_is_photo_header, names[:3])))
+                signs = has_photo_extension(found[0]), bool(headers - {"id"}), bool(headers)  # an id may count rows
+                shapes[Shape(len(found), signs, separator, number)] = list(map(name_key, found))
+    if not shapes:
+        return None
+    most = max(shape.found for shape in shapes)
+    best = max((shape for shape in shapes if 2 * shape.found > most), key=lambda shape: (shape.signs, shape.found))
+    equals = (each for each in shapes if (each.signs, each.separator) == (best.signs, best.separator))
+    rivals = (each for each in equals if each.found > RIVAL_SHARE * best.found and shapes[each] != shapes[best])
+    return best._replace(rival=next((each.photo_column for each in rivals), None))
 
 
 def _is_photo_header(cell: str) -> bool:

@@ -8,12 +8,13 @@ from functools import cached_property
 
 import numpy as np
 
+from quickvit.data.labels import NO_LABEL
 from quickvit.data.scan.tables.column import Column, factorise
 from quickvit.messages import UserError
 
 YES = {"1", "1.0", "1,0", "true", "yes", "y", "x", "wahr", "vrai"}
 NO = {"0", "0.0", "0,0", "false", "no", "n", "", "falsch", "faux"}
-BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "-", "?"}
+BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "-", "?", NO_LABEL}
 NO_LABEL_COLUMN = {"unlabeled", *BLANKS}  # Roboflow writes the first
 LIST_HEADER = re.compile(r".*(labels|classes|tags|genres|categories|attributes)")
 LIST_ITEM = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,;]+))\s*[,;]?""")
@@ -37,6 +38,11 @@ class Labels:
         names, numbers = [each.name for each in self.columns], [each.number for each in self.columns]
         is_range = len(names) > 3 and numbers == list(range(numbers[0], numbers[0] + len(names)))
         return f"{names[0]}..{names[-1]}" if is_range else ";".join(names)
+
+    @property
+    def states_none(self) -> bool:
+        """Whether a row with no class means that none applies, rather than that nobody has labelled it."""
+        return self.is_from_flags or any(NO_LABEL in column.values for column in self.columns)
 
     def counts(self) -> np.ndarray:
         """[rows]: how many labels each has, or -1."""
@@ -77,7 +83,7 @@ def read_labels(columns: list[Column]) -> Labels:
 
 def _from_flags(columns: list[Column]) -> Labels:
     classes = [column for column in columns if column.name.lower() not in NO_LABEL_COLUMN]
-    applies = np.stack([column.map(is_yes) for column in classes], axis=1)
+    applies = np.array([column.map(is_yes) for column in classes], bool).reshape(-1, len(columns[0].codes)).T
     # Where a table writes its zeros out, a row of blanks has not been labelled yet.
     writes_zeros = any(value and value.lower() not in YES for column in columns for value in column.values)
     is_blank = writes_zeros & ~np.any([column.map(bool) for column in columns], axis=0)
@@ -93,12 +99,23 @@ def _from_text(column: Column) -> Labels:
     if broken := next((cell for cell in cells if "\n" in cell), None):
         raise UserError(f"a cell of column {column.name} runs over several lines: {broken[:60]!r}. Close its quote.")
     if cells and all(cell[0] + cell[-1] in ("[]", "{}") or cell.lower() in BLANKS for cell in cells):
-        lists = [["".join(groups) for groups in LIST_ITEM.findall(cell[1:-1])] for cell in column.values]
-        lists = [[] if cell.lower() in BLANKS else names for cell, names in zip(column.values, lists, strict=True)]
+        lists = _bracketed(column.values)
     else:
         separator = next((each for each in ";|, " if _separates(each, cells, column.is_called(LIST_HEADER))), None)
         lists = [cell.split(separator) if separator else [cell] for cell in column.values]
     return _tidied([column], lists, column.codes)
+
+
+def _bracketed(cells: list[str]) -> list[list[str]]:
+    """Lists as Python or NumPy prints them. In lists such as [0, 1, 0], each place is a class."""
+    insides = ["" if cell.lower() in BLANKS else cell[1:-1] for cell in cells]
+    if not all(re.fullmatch(r"[\d\s,.]*", inside) for inside in insides):
+        return [["".join(groups) for groups in LIST_ITEM.findall(inside)] for inside in insides]
+    lists = [[number.rstrip(".") for number in re.findall(r"[\d.]+", inside)] for inside in insides]
+    lengths = {len(each) for each in lists if each}
+    if len(lengths) == 1 and min(lengths) > 1 and all(YES.union(NO).issuperset(each) for each in lists):
+        return [[str(place) for place, number in enumerate(each) if is_yes(number)] for each in lists]
+    return lists
 
 
 def _separates(separator: str, cells: list[str], is_called_a_list: bool) -> bool:
@@ -109,12 +126,14 @@ def _separates(separator: str, cells: list[str], is_called_a_list: bool) -> bool
         return True
     lists = {frozenset(part.strip().casefold() for part in cell.split(separator)) - {""} for cell in cells}
     names = Counter(name for each in lists for name in each)
-    alone = sum(len(each) == 1 for each in lists)
-    if max(names.values(), default=0) < 2 or len(set(map(len, lists))) == 1:
+    alone, lengths = sum(len(each) == 1 for each in lists), set(map(len, lists))
+    if max(names.values(), default=0) < 2 or len(lengths) == 1:
         return separator == "," and is_called_a_list and max(names.values(), default=0) > 1
     if separator == ",":
         return is_called_a_list or len(lists) > len(names) or 2 * alone >= len(names)
-    return alone == len(names) or len(lists) >= (1.25 if is_called_a_list else 2) * len(names)
+    # Names such as "ace of clubs" and "joker" combine a few words too, but come in fewer lengths than lists do.
+    is_varied = len(lengths) > 2 or (is_called_a_list and lengths == {1, 2})
+    return alone == len(names) or (is_varied and len(lists) >= (1.25 if is_called_a_list else 2) * len(names))
 
 
 def _class_name(text: str) -> str:

@@ -26,7 +26,7 @@ def has_photo_extension(name: str) -> bool:
     return name.rpartition(".")[2].lower() in EXTENSIONS and "." in name
 
 
-def _key(path: str) -> str:
+def name_key(path: str) -> str:
     """What is left of a name without its folder, extension and case. A spreadsheet makes 7 or 7.0 of 007."""
     name = path.rpartition("/")[2].rpartition("\\")[2].lower()
     stem, dot, extension = name.rpartition(".")
@@ -61,7 +61,7 @@ class PhotoIndex:
         self.paths = [path for folder in self.folders for path in folder.photos]
         sizes = [len(folder.photos) for folder in self.folders]
         self.starts, self.folder_of = np.cumsum([0, *sizes]).tolist(), np.repeat(np.arange(len(sizes)), sizes)
-        self.keys = list(map(_key, self.paths))
+        self.keys = list(map(name_key, self.paths))
         self.everywhere: Scope = tuple(range(len(self.folders)))
         self.lookups: dict[Scope, tuple[dict[str, int], dict[int, list[int]]]] = {}
         self.by_key = self._lookup(self.everywhere)[0]
@@ -83,15 +83,15 @@ class PhotoIndex:
 
     def known(self, names: Sequence[str]) -> list[str]:
         """Those that could be a photo's."""
-        return [name for name in names if name and _key(name) in self.by_key]
+        return [name for name in names if name and name_key(name) in self.by_key]
 
     def namesakes_of(self, name: str) -> list[str]:
         by_key, namesakes = self._lookup(self.everywhere)
-        return [self.paths[photo] for photo in namesakes[by_key[_key(name)]]]
+        return [self.paths[photo] for photo in namesakes[by_key[name_key(name)]]]
 
     def match(self, table_path: str, names: Column, splits: np.ndarray) -> np.ndarray:
         """[rows] places in `paths`, or MISSING or AMBIGUOUS. A row's split tells 1.jpg in train from 1.jpg in test."""
-        keys = list(map(_key, names.values))
+        keys = list(map(name_key, names.values))
         folders, folder_codes = _folders_in(names.values)
         scopes = self._scopes(os.path.dirname(os.path.abspath(table_path)), folders, keys)
         contexts = folder_codes[names.codes].astype(np.int64) * 8 + splits
@@ -120,9 +120,9 @@ class PhotoIndex:
             return next((tuple(ending[end]) for end in endings if end in ending), ())
 
         scopes = list(map(scope, folders))
-        claimed = {number for folder, each in zip(folders, scopes, strict=True) if folder for number in each}
-        others = tuple(number for number in self.everywhere if number not in claimed)
-        return [each or (others if folder else self.everywhere) for folder, each in zip(folders, scopes, strict=True)]
+        # Where some of the named folders are there, photos elsewhere are not those of the one that is missing.
+        has_moved = not any(each for folder, each in zip(folders, scopes, strict=True) if folder)
+        return [each or self.everywhere * (has_moved or not name) for name, each in zip(folders, scopes, strict=True)]
 
     def _lookup(self, scope: Scope) -> tuple[dict[str, int], dict[int, list[int]]]:
         """A photo for each key; and for those of them that share their key, all that have it."""

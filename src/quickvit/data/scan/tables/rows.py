@@ -12,13 +12,14 @@ from quickvit.data.scan.folder import SPLIT_NAME
 from quickvit.data.scan.layout import SPLITS
 from quickvit.data.scan.tables.column import Column, plain_header
 from quickvit.data.scan.tables.file import Table
-from quickvit.data.scan.tables.labels import NO, YES, is_yes
+from quickvit.data.scan.tables.labels import is_flag, is_yes
 from quickvit.data.scan.tables.photo_index import AMBIGUOUS, MISSING, NO_SPLIT, PhotoIndex, split_of_path
 from quickvit.messages import UserError, suggestion
 
 TRAIN, VAL, TEST = range(3)
 OTHER_SPLIT = 3  # a word that we do not know
 SPLIT_HEADER = re.compile(r"(data(set)?)?(split|partition)")
+POSSIBLE_SPLIT_HEADER = re.compile(r"(data|sub)?set|usage|phase")
 SPLIT_SWITCH = re.compile(r"is(?:(?P<train>train(ing)?(image)?)|(?P<val>valid|val|validation)|(?P<test>test))")
 MIN_SPLIT_WORDS = 0.9  # of the cells, for a column with any other header
 MAX_AMBIGUOUS = MAX_SHARED = 0.05
@@ -71,14 +72,15 @@ def match_rows(tables: list[Table], index: PhotoIndex, spared: list[str], findin
     """`spared` are the columns that the user gave another meaning."""
     photos, splits, columns, split_column = [], [], [], None
     for table in tables:
-        column, stated = _stated_splits(table, index.root, set(map(plain_header, spared)))
-        split_column = column.name if column else split_column
+        used, stated = _stated_splits(table, index.root, set(map(plain_header, spared)))
+        split_column = " and ".join(column.name for column in used) or split_column
         found = index.match(table.path, table.names, stated)
         _list_unmatched(table, found, index, findings)
         kept = np.flatnonzero(found >= 0)
         photos.append(found[kept])
         splits.append(stated[kept])
-        columns.append(_by_header([each.take(kept) for each in table.columns if each is not column]))
+        taken = {column.number for column in used}
+        columns.append(_by_header([each.take(kept) for each in table.columns if each.number not in taken]))
     _check_disjoint(tables, photos)
     headers = dict.fromkeys(header for own in columns for header in own)
     stacked = [
@@ -103,23 +105,36 @@ def _split_in_cell(cell: str) -> int:
     return SPLITS.index(str(match.lastgroup)) if match else OTHER_SPLIT
 
 
-def _stated_splits(table: Table, root: str, spared: set[str]) -> tuple[Column | None, np.ndarray]:
+def _switched_splits(table: Table, spared: set[str]) -> tuple[list[Column], np.ndarray]:
+    """By yes-or-no columns such as is_valid and is_test. A photo that several claim takes the last split."""
+    switches = {
+        SPLITS.index(str(match.lastgroup)): column
+        for column in table.columns
+        if (match := SPLIT_SWITCH.fullmatch(header := plain_header(column.name))) and header not in spared
+        if is_flag(column)
+    }
+    splits = np.full(len(table.names.codes), TEST if TRAIN in switches else TRAIN)
+    for split in sorted(switches):
+        splits[switches[split].map(is_yes)] = split
+    return list(switches.values()), splits
+
+
+def _stated_splits(table: Table, root: str, spared: set[str]) -> tuple[list[Column], np.ndarray]:
     is_row = table.names.map(bool)
+    switches, splits = _switched_splits(table, spared)
+    if switches and len(table.columns) > 1:  # alone, is_valid is the label
+        return switches, splits
     for column in table.columns:
         if len(column.values) > 20 or plain_header(column.name) in spared:
             continue
         words = {value.lower() for value in column.values}
-        if (switch := SPLIT_SWITCH.fullmatch(plain_header(column.name))) and words <= YES | NO:
-            if len(table.columns) > 1:  # alone, is_valid is the label
-                yes = SPLITS.index(str(switch.lastgroup))
-                return column, np.where(column.map(is_yes), yes, TEST if yes == TRAIN else TRAIN)
-            continue
         splits = column.map(_split_in_cell)
         known = splits[is_row & (splits != OTHER_SPLIT)]
         if len(known) and column.is_called(SPLIT_HEADER):
-            return column, splits
-        if TRAIN in known and len(known) >= MIN_SPLIT_WORDS * is_row.sum() and len(table.columns) > 1:
-            return column, splits
+            return [column], splits
+        is_likely = column.is_called(POSSIBLE_SPLIT_HEADER) or len(known) >= MIN_SPLIT_WORDS * is_row.sum()
+        if TRAIN in known and is_likely and len(table.columns) > 1:
+            return [column], splits
         if column.is_called(SPLIT_HEADER) and len(words) > 2:
             raise UserError(
                 f"column {column.name} of {table.path} holds {column.values[1]}. Write train, val or test there, or "
@@ -127,7 +142,7 @@ def _stated_splits(table: Table, root: str, spared: set[str]) -> tuple[Column | 
             )
     is_inside = not os.path.relpath(table.path, root).startswith("..")
     by_name = split_of_path(table.path, root if is_inside else os.path.dirname(table.path) or ".")
-    return None, np.full(len(is_row), by_name)
+    return [], np.full(len(is_row), by_name)
 
 
 def _list_unmatched(table: Table, found: np.ndarray, index: PhotoIndex, findings: Findings) -> None:

@@ -20,7 +20,7 @@ def table_layout(rows: Rows, labels: Labels, findings: Findings, model: Layout |
     if not labels.is_from_flags:  # Kaggle's test.csv has blanks, which do not mean that no class applies
         parts = rows.sources * len(SPLITS) * 2 + splits
         counts[~np.isin(parts, parts[counts > 0])] = -1
-    is_odd = (counts > 1) | ((counts == 0) & labels.is_from_flags)
+    is_odd = (counts > 1) | ((counts == 0) & labels.states_none)
     has_several = is_odd.sum() > MAX_ODD_ROWS * (counts >= 0).sum()
     if model and has_several and not model.is_multi_label:
         raise UserError(f"{rows.title} gives photos several labels, but this model gives one. Check --label-column.")
