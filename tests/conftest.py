@@ -9,7 +9,7 @@ import sys
 import hypothesis
 import pytest
 import torch
-from support import PINNED, REPO, Outcome, write_set
+from support import PINNED, REPO, TORCHRUN, Outcome, write_set
 
 from quickvit.data.dataset import load_datasets
 from quickvit.data.preprocess import View
@@ -24,6 +24,8 @@ torch.set_num_threads(1)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+    if (marker := item.get_closest_marker("posix")) and os.name != "posix":
+        pytest.skip(marker.args[0])
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -70,6 +72,8 @@ class Clone:
         return outcome
 
     def launch(self, python_args, script, *args, **flags):
+        if python_args == TORCHRUN and os.name != "posix":
+            pytest.skip("torchrun is for Linux")
         command = [sys.executable, *python_args, *self.argv(script, *args, **flags)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=200)
         return Outcome(done.returncode, done.stdout, done.stderr)

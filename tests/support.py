@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,6 +42,11 @@ PINNED = {
 SPEEDRUN = {"stem": "conv", "positions": "waves", "optimizer": "muon", "hold_fraction": 0.4, "start_scale": 0.5}
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
 TORCHRUN += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+
+
+def slashed(text):
+    """With the paths in it spelt as on Linux."""
+    return str(text).replace(os.sep, "/")
 
 
 def photo(seed, size=(48, 40), tint=None):
@@ -122,7 +128,7 @@ class Outcome:
         assert self.status != 0
         assert "Traceback" not in self.err
         message = self.err[self.err.index("error: ") :]
-        assert all(str(word) in message for word in words), message
+        assert all(slashed(word) in slashed(message) for word in words), message
 
     @property
     def records(self):

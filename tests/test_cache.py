@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import photo, weights_in, write, write_set
+from support import photo, slashed, weights_in, write, write_set
 
 from quickvit.data import cache, parallel, preprocess
 from quickvit.messages import UserError
@@ -43,12 +43,12 @@ def test_each_photo_is_decoded_once_until_it_changes(data, load, decodes):
     write(data, "train/dog/new.jpg")
     (data / "train/cat/0.jpg").unlink()
     train = load().train
-    assert sorted(decodes) == ["data/train/cat/3.jpg", "data/train/dog/new.jpg"]
+    assert sorted(map(slashed, decodes)) == ["data/train/cat/3.jpg", "data/train/dog/new.jpg"]
     assert train.class_counts.tolist() == [14, 16]
     assert_pixels_are_the_files(train)
 
 
-@pytest.mark.parametrize("platform", ["linux", "darwin"])
+@pytest.mark.parametrize("platform", [pytest.param("linux", marks=pytest.mark.posix("Windows cannot fork")), "darwin"])
 def test_processes_and_threads_keep_the_order(load, monkeypatch, platform):
     monkeypatch.setattr(parallel, "sys", type("System", (), {"platform": platform}))
     train = load(write_set("data", train=40, val=2)).train

@@ -1,3 +1,4 @@
+import os
 import shutil
 from pathlib import Path
 
@@ -44,11 +45,14 @@ def test_our_split_is_seeded_stratified_and_moves_nothing(load):
 def test_unreadable_photos_are_listed_and_too_many_stop_the_run(data, load):
     (data / "train/cat/empty.jpg").touch()
     result = load()
-    assert result.findings.left_out == [("data/train/cat/empty.jpg", "the file is empty")]
+    assert result.findings.left_out == [(str(Path("data/train/cat/empty.jpg")), "the file is empty")]
     assert [Path(path).parent.name for path, _ in result.train.samples] == [
         result.classes[n] for n in result.train.labels
     ]
-    (data / "train/dog/gone.jpg").symlink_to("nowhere")
+    if os.name == "posix":
+        (data / "train/dog/gone.jpg").symlink_to("nowhere")
+    else:  # a link takes special rights
+        (data / "train/dog/gone.jpg").touch()
     with pytest.raises(UserError, match="2 of the 32 photos in train cannot be read"):
         load()
 

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import pickle
 import shutil
 import threading
@@ -73,7 +74,7 @@ def site(monkeypatch):
     ],
 )
 def test_a_set_is_laid_out_as_class_folders(clone, site, name, count, file, origin):
-    assert clone.run("tools", "download", name).out == f"data/{name}\n"
+    assert clone.run("tools", "download", name).out == f"data{os.sep}{name}\n"
     assert [path.name for path in Path("data").iterdir()] == [name]
     assert len(list(Path("data", name).glob("*/*/*"))) == count
     assert md5(f"data/{name}/{file}") == md5(f"site/{origin}")

@@ -1,7 +1,6 @@
 """A closed pipe loses no file, and a fault of the machine is reported as what it is."""
 
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -57,7 +56,10 @@ def launch(command, **options):
     return Outcome(done.returncode, done.stdout, done.stderr)
 
 
+@pytest.mark.posix("Windows cannot limit a file's size")
 def test_a_write_that_breaks_off_inside_torch_gives_the_systems_reason(weights):
+    import resource
+
     before = snapshot(weights)
     code = (
         "import pathlib, torch; from quickvit.commands.console import run_script; import quickvit.tensor_files as t;"
@@ -81,11 +83,12 @@ def test_a_full_disk_names_the_users_file(clone, data, weights, monkeypatch):
     assert not list(Path().rglob("*.partial"))
 
 
+@pytest.mark.posix("Windows gives another reason")
 def test_a_file_in_the_place_of_a_folder(clone, data, weights):
     clone.run("infer", data, csv="weights/best.pth/a.csv").fails_with("save weights/best.pth/a.csv: Not a directory")
 
 
-@pytest.mark.skipif(os.geteuid() == 0 and not shutil.which("setpriv"), reason="root may read and write anything")
+@pytest.mark.posix("chmod sets no permissions on Windows")
 @pytest.mark.parametrize(
     ("path", "mode", "args", "words"),
     [
@@ -94,6 +97,8 @@ def test_a_file_in_the_place_of_a_folder(clone, data, weights):
     ],
 )
 def test_missing_permissions(clone, trained, weights, path, mode, args, words):
+    if os.geteuid() == 0 and not shutil.which("setpriv"):
+        pytest.skip("root may read and write anything")
     Path("data").symlink_to(trained / "data")
     os.chmod(path, mode)
     as_a_user = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []

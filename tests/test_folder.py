@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import write
+from support import slashed, write
 
 from quickvit.data.findings import Findings
 from quickvit.data.scan.layout import Layout
@@ -30,7 +30,8 @@ def scan(names, root="data"):
     }, findings
 
 
-CLASS_NAMES = ["cat", "Dog", "猫", "狗", "café au lait", "<b>x", "=1+1", "train", "10", "2"]
+MARKUP = "<b>x" if os.name == "posix" else "&b"
+CLASS_NAMES = ["cat", "Dog", "猫", "狗", "café au lait", MARKUP, "=1+1", "train", "10", "2"]
 
 
 @given(
@@ -65,7 +66,11 @@ def test_any_layout_gives_the_clean_result(
         ("control/1.jpg test/1.jpg", {"train": "control test"}),
         ("train/a/1.jpg train/b/1.jpg test/b/1.jpg", {"train": "a b", "test": "b"}),
         ("a/1.jpg b/1.jpg val/b/1.jpg", {"train": "a b", "val": "b"}),
-        ("train/a/1.jpg train/A/1.jpg val/A/1.jpg", {"train": "A a", "val": "A"}),
+        pytest.param(
+            "train/a/1.jpg train/A/1.jpg val/A/1.jpg",
+            {"train": "A a", "val": "A"},
+            marks=pytest.mark.posix("on Windows, a and A are one folder"),
+        ),
         ("cat.1.jpg Cat.2.jpg dog.1.jpg dog.2.jpg", {"train": "Cat Cat dog dog"}),
         ("images/a_b_7.jpg images/a_b_8.jpg images/c2_1.jpg images/c2_2.jpg", {"train": "a_b a_b c2 c2"}),
         (["cat (1).jpg", "cat (2).jpg", "dog.1.jpg", "dog.1 - Copy.jpg"], {"train": "cat cat dog dog"}),
@@ -106,17 +111,19 @@ def test_an_unlabelled_test_folder_is_left_out(train, test):
     ],
 )
 def test_ambiguous_layouts_name_the_cause(names, message):
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(UserError) as error:
         scan(names)
+    assert message in slashed(error.value)
 
 
 def test_empty_folders_and_other_files_are_reported():
     found, findings = scan("train/a/1.jpg train/a/1.xml train/a/2.XML train/b/notes.doc train/c/1.jpg val/c/1.jpg")
     assert found == {"train": ["a", "c"], "val": ["c"]}
     assert findings.other_files == {".xml": 2, ".doc": 1}
-    assert findings.left_out == [("data/train/b", "it holds no photos")]
+    assert findings.left_out == [(os.path.join("data", "train", "b"), "it holds no photos")]
 
 
+@pytest.mark.posix("Windows has no pipes in folders, and its links take special rights")
 def test_links_are_followed_but_not_in_circles_and_pipes_are_not_opened():
     touch(".", ["elsewhere/1.jpg", "data/a/1.jpg"])
     Path("data/b").symlink_to("../elsewhere")
@@ -133,6 +140,7 @@ def test_photos_are_found_by_content():
 def test_evaluation_matches_the_models_classes_by_name():
     touch("data", ["val/DOG/1.jpg", "train/cat/1.jpg"])
     model = Layout(["cat", "dog"], {})
-    assert scan_labelled_folder("data/val", model, Findings()).splits == {"test": [("data/val/DOG/1.jpg", 1)]}
-    with pytest.raises(UserError, match="such as data/val"):
+    splits = scan_labelled_folder("data/val", model, Findings()).splits
+    assert splits == {"test": [(os.path.join("data/val", "DOG", "1.jpg"), 1)]}
+    with pytest.raises(UserError, match=r"such as data.val"):
         scan_labelled_folder("data", model, Findings())

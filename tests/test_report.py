@@ -32,7 +32,7 @@ def test_metrics_equal_scikit_learns(seed, classes, count):
     assert scores.balanced_accuracy == pytest.approx(metrics.balanced_accuracy_score(labels, said))
     assert scores.top5_accuracy == pytest.approx(metrics.top_k_accuracy_score(labels, probabilities, k=5, labels=every))
     precision, recall, _, support = metrics.precision_recall_fscore_support(
-        labels, said, labels=every, zero_division=np.nan
+        labels, said, labels=every, average=None, zero_division=np.nan
     )
     np.testing.assert_allclose([scores.precision, scores.recall, scores.support], [precision, recall, support])
     matrix = metrics.confusion_matrix(labels, said, labels=every)

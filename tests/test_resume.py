@@ -46,6 +46,7 @@ def test_a_signal_saves_and_a_bare_resume_ends_the_same(clone, data, monkeypatch
     assert_same_run("weights", "unbroken")
 
 
+@pytest.mark.posix("Windows has no fork server, so each run would import torch")
 def test_twenty_kills_lose_nothing(clone, data):
     """Saving after every update, a run spends most of its time inside a save."""
     recipe = RANDOM_RECIPE | {"epochs": 16, "save_minutes": 0}

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import slashed
 
 from quickvit.data.findings import Findings
 from quickvit.data.scan.layout import ScanOptions
@@ -39,17 +40,19 @@ def scan(root="data", **settings):
     """Each photo's label by `split/path`, what the summary says, and the layout."""
     layout = scan_training_folder(root, findings := Findings(), ScanOptions.of(settings))
     labels = {
-        f"{split}/{path}": ";".join(layout.classes[each] for each in (label if layout.is_multi_label else [label]))
+        slashed(f"{split}/{path}"): ";".join(
+            layout.classes[each] for each in (label if layout.is_multi_label else [label])
+        )
         for split, samples in layout.splits.items()
         for path, label in samples
     }
-    return labels, "\n".join(findings.describe(complete=True)), layout
+    return labels, slashed("\n".join(findings.describe(complete=True))), layout
 
 
 def refusal(**settings):
     with pytest.raises(UserError) as error:
         scan(**settings)
-    return str(error.value)
+    return slashed(error.value)
 
 
 @pytest.fixture
@@ -346,3 +349,8 @@ CARDS = [f"{rank} of {suit}" for rank in range(2, 15) for suit in ("clubs", "hea
 def test_spaces_in_names_and_in_lists_of_numbers(cells, expected):
     labels = read_labels([Column("labels", *factorise(cells))])
     assert [labels.sets[code] for code in labels.codes] == expected
+
+
+def test_more_0_1_columns_than_a_byte_has_bits(photos):
+    write_table(",".join(["id", *IDS]), *(",".join([name, *(str(int(name == each)) for each in IDS)]) for name in IDS))
+    assert scan()[0] == {f"train/data/images/{name}.jpg": name for name in IDS}

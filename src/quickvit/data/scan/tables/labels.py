@@ -83,11 +83,11 @@ def read_labels(columns: list[Column]) -> Labels:
 
 def _from_flags(columns: list[Column]) -> Labels:
     classes = [column for column in columns if column.name.lower() not in NO_LABEL_COLUMN]
-    applies = np.array([column.map(is_yes) for column in classes], bool).reshape(-1, len(columns[0].codes)).T
     # Where a table writes its zeros out, a row of blanks has not been labelled yet.
     writes_zeros = any(value and value.lower() not in YES for column in columns for value in column.values)
     is_blank = writes_zeros & ~np.any([column.map(bool) for column in columns], axis=0)
-    packed = np.packbits(np.column_stack([applies, is_blank]), axis=1)
+    bits = np.column_stack([*(column.map(is_yes) for column in classes), is_blank])
+    applies, packed = bits[:, :-1], np.packbits(bits, axis=1)
     _, firsts, codes = np.unique(packed.view(f"V{packed.shape[1]}").ravel(), return_index=True, return_inverse=True)
     names = [_class_name(column.name) for column in classes]
     sets = [None if is_blank[row] else tuple(sorted(names[i] for i in np.flatnonzero(applies[row]))) for row in firsts]
