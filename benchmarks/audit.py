@@ -17,6 +17,7 @@ from features import Features
 from harness import print_table
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
+from threadpoolctl import threadpool_limits
 
 from quickvit.audit.out_of_fold import judge
 from quickvit.audit.readings import LAST
@@ -39,7 +40,7 @@ def misses_in(folder: Path, seeds: int) -> tuple[float, float]:
         labels[planted] = (truth[planted] + rng.integers(1, len(classes), len(planted))) % len(classes)
         ours.append(missed(judge(features.sets, labels, len(classes), features.families(labels)).doubt, planted))
         last, present = features.sets[LAST].float().numpy(), np.unique(labels, return_inverse=True)[1]
-        with warnings.catch_warnings(action="ignore"):  # of classes with few photos
+        with warnings.catch_warnings(action="ignore"), threadpool_limits(1):  # more threads are far slower here
             probes = [
                 cross_val_predict(LogisticRegression(C=c), last, present, method="predict_proba") for c in (1, 0.01)
             ]

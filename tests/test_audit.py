@@ -40,6 +40,13 @@ def test_shots_of_one_object_cannot_vouch_for_each_other():
     assert set(np.argsort(-doubt)[:6]) == set(range(0, 600, 100))
 
 
+def test_many_classes_of_three_photos_are_told_apart():
+    torch.manual_seed(0)
+    labels = np.arange(600) % 200
+    features = torch.randn(200, 12)[labels] * torch.rand(200, 1)[labels].add(0.5) + 0.2 * torch.randn(600, 12)
+    assert np.mean(judge([features], labels, 200, np.arange(600)).suggested == labels) > 0.95
+
+
 def test_a_wrong_label_among_several_comes_first_with_the_right_ones():
     torch.manual_seed(0)
     truth = torch.rand(5000, 4) < 0.3

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy.stats import binom
+from scipy.stats import binom, norm
 from sklearn.metrics import precision_recall_curve
 from support import REPO, photo, probabilities, snapshot, write, write_set
 
@@ -35,6 +35,17 @@ def test_the_recall_holds_on_new_photos_even_if_val_repeats_each_object(shots):
         held.append(np.mean(new >= cutoff))
     assert np.mean(np.array(held) >= 0.9) > 0.92
     assert np.mean(held) < 0.97
+
+
+def test_the_recall_holds_where_a_few_large_families_outweigh_many_single_photos():
+    rng, held = np.random.default_rng(0), []
+    families = np.arange(108).repeat([40] * 8 + [1] * 100)
+    for _ in range(200):
+        chances = norm.cdf(0.8 * rng.normal(size=108)[families] + 0.6 * rng.normal(size=len(families)))  # uniform
+        val = np.concatenate([chances, np.linspace(0, 1, 1000)])
+        cutoff = choose_cutoff(val, np.arange(len(val)) < len(families), np.pad(families, (0, 1000)), 0.7)
+        held.append(cutoff <= 0.3)
+    assert np.mean(held) > 0.92
 
 
 def test_classes_that_lie_apart_are_cut_in_the_gap():

@@ -1,7 +1,8 @@
 """What all the other photos say about each photo's label.
 
 A ridge regression is fitted to each set of features. A formula gives what it would have answered without any one family
-of photos, so nothing is fitted twice, and the time grows in step with the photos. A few weights blend those answers.
+of photos, so nothing is fitted twice, and the time grows in step with the photos. A cross-validated discriminant adds
+its answers, and a few weights blend them all.
 """
 
 from collections.abc import Iterator
@@ -14,10 +15,13 @@ from torch import Tensor
 
 from quickvit.data.loader import in_batches
 from quickvit.task import Task, task_for
+from quickvit.transfer.discriminant import Discriminant
 
 PENALTY = 0.3  # on the squared weights, for features whose squares add up to about 1
 WRONG_SHARE = 0.05  # of the labels, assumed while blending, so that the wrong ones do not pull on the weights
 CHUNK, MAX_FAMILY, BLENDED_PHOTOS = 2048, 256, 4000  # a larger family is left out in parts
+FOLDS, SHRINKAGE = 10, 0.3
+DISCRIMINANT_SCALE = 0.03  # brings its logits to about the size of a regression's answers
 
 
 class Verdicts(NamedTuple):
@@ -62,14 +66,31 @@ class Ridge:
         return answers.flatten(0, 1), inflation.diagonal(dim1=1, dim2=2).flatten() - 1
 
 
+class CrossValidatedDiscriminant:
+    """With many classes and few photos of each, it is far more accurate than a regression."""
+
+    def __init__(self, features: Tensor, labels: Tensor, classes: int, families: np.ndarray) -> None:
+        _, firsts, family = np.unique(families, return_index=True, return_inverse=True)
+        turns = labels.numpy()[firsts].argsort(kind="stable").argsort()  # each class is dealt out over the folds
+        self.features, self.folds = features, turns[family] % FOLDS
+        others = [self.folds != fold for fold in range(FOLDS)]
+        self.heads = [Discriminant(features[rows].float(), labels[rows], classes).head(SHRINKAGE) for rows in others]
+
+    def left_out(self, rows: np.ndarray) -> Tensor:
+        logits = torch.stack([F.linear(self.features[rows].float(), *head) for head in self.heads])
+        return DISCRIMINANT_SCALE * logits[self.folds[rows], np.arange(len(rows))]
+
+
 def judge(feature_sets: list[Tensor], labels: np.ndarray, classes: int, families: np.ndarray) -> Verdicts:
     truth, task = torch.from_numpy(labels), task_for(labels)
     ridges = [Ridge(features, truth, classes) for features in feature_sets]
+    can_discriminate = not task.is_multi_label and len(np.unique(families)) >= FOLDS
+    rivals = [CrossValidatedDiscriminant(feature_sets[0], truth, classes, families)] if can_discriminate else []
 
     def answers(batch: np.ndarray) -> tuple[Tensor, Tensor]:
-        """[photos, classes, sets of features], and [sets of features, photos]"""
+        """[photos, classes, models], and [sets of features, photos]"""
         scores, distances = zip(*(ridge.left_out(batch) for ridge in ridges), strict=True)
-        return torch.stack(scores, dim=2), torch.stack(distances)
+        return torch.stack([*scores, *(each.left_out(batch.ravel()) for each in rivals)], dim=2), torch.stack(distances)
 
     is_sampled = np.random.default_rng(0).random(families.max() + 1)[families] < BLENDED_PHOTOS / len(labels)
     sample = list(_batches(families, np.flatnonzero(is_sampled | (families == families[0]))))
@@ -106,7 +127,7 @@ def _log_chances(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def _blend(scores: Tensor, labels: Tensor, task: Task) -> tuple[Tensor, Tensor]:
-    """A weight for each set of features, never under 0. With several labels, also a bias for each class."""
+    """A weight for each model, never under 0. With several labels, also a bias for each class."""
     roots, bias = torch.ones(scores.shape[2], requires_grad=True), torch.zeros(scores.shape[1], requires_grad=True)
     by_chance = WRONG_SHARE / scores.shape[1]
 

@@ -26,10 +26,13 @@ def independent_photos(probabilities: np.ndarray, families: np.ndarray) -> int:
     _, places, counts = np.unique(probabilities, return_inverse=True, return_counts=True)
     ranks = (counts.cumsum() - counts / 2)[places] - len(places) / 2
     _, family, sizes = np.unique(families, return_inverse=True, return_counts=True)
+    fewest = round(len(ranks) ** 2 / max(1, np.square(sizes).sum()))  # Kish's count, if all shots got one answer
     if not ranks.any() or len(sizes) < 3:
-        return len(sizes)
-    design_effect = np.square(np.bincount(family, ranks)).sum() / np.square(ranks).sum()
-    return max(len(sizes), round(len(ranks) / max(1, design_effect)))
+        return fewest
+    # A large family pulls the mean towards itself, which hides how far it lies from the others.
+    offsets = np.bincount(family, ranks) * (len(ranks) - 1) / (len(ranks) - sizes)
+    design_effect = np.square(offsets).sum() / np.square(ranks).sum()
+    return max(fewest, round(len(ranks) / max(1, design_effect)))
 
 
 def allowed_misses(count: int, recall: float) -> int:
