@@ -32,6 +32,10 @@ def test_train_writes_its_files_into_a_closed_pipe(clone, data):
     assert {"best.pth", "results.json", "report.html"} <= set(os.listdir("weights"))
 
 
+def test_nothing_is_printed_after_a_runs_last_line(clone, data):
+    assert "report.html" in clone.launch([], "train").err.splitlines()[-1]
+
+
 def test_infer_and_evaluate_write_their_files_into_a_closed_pipe(clone, data, weights):
     assert status_with_no_reader(clone, "infer", "data/val", "--csv", "a.csv", "--attention", "maps") == 0
     assert len(Path("a.csv").read_text().splitlines()) == 11 and len(os.listdir("maps")) == 10

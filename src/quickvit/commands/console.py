@@ -115,7 +115,7 @@ def run_script(main: Callable[[], int | None]) -> NoReturn:
     if not isinstance(sys.stdout, Stream):  # the `quickvit` command runs a script that comes here again
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         sys.stdout, sys.stderr = Stream(sys.stdout, "standard output"), Stream(sys.stderr, "standard error")
-        atexit.register(gc.freeze)  # or Python spends most of a second searching torch's objects for garbage
+        atexit.register(_leave_quickly)
     warnings.filterwarnings("ignore", module="PIL")  # they name no file, and we report what matters ourselves
     try:
         status = main() or 0
@@ -130,6 +130,14 @@ def run_script(main: Callable[[], int | None]) -> NoReturn:
             raise
         status = _say(f"error: {sentence}", 1)
     sys.exit(status)
+
+
+def _leave_quickly() -> None:
+    """Python would spend most of a second searching torch's objects for garbage."""
+    if "triton" in sys.modules:  # it prints pages about leaks unless its objects are collected
+        gc.unfreeze()
+    else:
+        gc.freeze()
 
 
 def _explain(error: Exception) -> str | None:

@@ -26,7 +26,7 @@ def independent_photos(probabilities: np.ndarray, families: np.ndarray) -> int:
     _, places, counts = np.unique(probabilities, return_inverse=True, return_counts=True)
     ranks = (counts.cumsum() - counts / 2)[places] - len(places) / 2
     _, family, sizes = np.unique(families, return_inverse=True, return_counts=True)
-    fewest = round(len(ranks) ** 2 / max(1, np.square(sizes).sum()))  # Kish's count, if all shots got one answer
+    fewest = round(len(ranks) ** 2 / max(1, int(sizes @ sizes)))  # Kish's count, if all shots got one answer
     if not ranks.any() or len(sizes) < 3:
         return fewest
     # A large family pulls the mean towards itself, which hides how far it lies from the others.
