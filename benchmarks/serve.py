@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -26,7 +26,7 @@ import psutil
 from harness import ALLOCATOR, HERE, REPO, link_subset, make_photos, print_table, run_python
 
 from infer import untrained
-from quickvit import Classifier
+from quickvit import Classifier, Prediction
 from quickvit.data.parallel import core_count
 
 CLIENTS = 16
@@ -73,7 +73,7 @@ def ours(model: Path) -> list[object]:
 
 def speed(models: dict[str, Path], paths: list[Path], rounds: int) -> None:
     photos, classifiers = [path.read_bytes() for path in paths], {n: Classifier.load(m) for n, m in models.items()}
-    seconds, in_a_folder, waits = defaultdict(list), defaultdict(list), defaultdict(list)
+    seconds, in_a_folder, waits = (defaultdict[str, list[float]](list) for _ in range(3))
     gaps: dict[str, float] = {}
     with ExitStack() as running:
         services = {name: running.enter_context(serving(*ours(model))) for name, model in models.items()}
@@ -88,7 +88,7 @@ def speed(models: dict[str, Path], paths: list[Path], rounds: int) -> None:
                 waits[name] += [wait for wait, _ in results]
                 if name in classifiers:  # as infer.py runs, without its start-up
                     classifiers[name].predict(paths[: CLIENTS * (not turn)])
-                    started, expected = time.perf_counter(), classifiers[name].predict(paths)
+                    started, expected = time.perf_counter(), cast(list[Prediction], classifiers[name].predict(paths))
                     in_a_folder[name].append(time.perf_counter() - started)
                     served = np.array([list(answer["probabilities"].values()) for _, answer in results])
                     gaps[name] = np.abs(served - [list(each.probabilities.values()) for each in expected]).max()

@@ -6,12 +6,13 @@ The models are those that `transfer.py --keep DIR` saved. Each answers through C
 import argparse
 import time
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from harness import print_table
 from PIL import Image
 
-from quickvit import Classifier
+from quickvit import Classifier, Prediction
 from quickvit.inference.pytorch import TorchEngine
 
 TIMED_PHOTOS = 40
@@ -54,7 +55,7 @@ def main() -> None:
         classifier = Classifier.load(args.models.format(folder.name))
         others = [photo for other in args.sets if other != folder for photo in spread(other, args.others)]
         marks = [
-            [bool(answer.unfamiliar) for answer in classifier.predict(photos)]
+            [bool(answer.unfamiliar) for answer in cast(list[Prediction], classifier.predict(photos))]
             for photos in (spread(folder, args.own), others, frames())
         ]
         engine, costs = classifier.engine, [np.nan] * 2

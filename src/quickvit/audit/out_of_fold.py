@@ -78,7 +78,7 @@ class CrossValidatedDiscriminant:
 
     def left_out(self, rows: np.ndarray) -> Tensor:
         logits = torch.stack([F.linear(self.features[rows].float(), *head) for head in self.heads])
-        return DISCRIMINANT_SCALE * logits[self.folds[rows], np.arange(len(rows))]
+        return DISCRIMINANT_SCALE * logits[torch.from_numpy(self.folds[rows]), torch.arange(len(rows))]
 
 
 def judge(feature_sets: list[Tensor], labels: np.ndarray, classes: int, families: np.ndarray) -> Verdicts:

@@ -33,7 +33,7 @@ UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
-Source = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+type Source = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
 huge_image_lock: AbstractContextManager[Any] = threading.Lock()  # one at a time, however many workers there are
 

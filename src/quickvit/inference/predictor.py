@@ -20,7 +20,7 @@ from quickvit.messages import UserError
 from quickvit.origin import warn_if_outdated
 from quickvit.settings import checked
 
-Input = Source | bytearray | memoryview | IO[bytes]  # one photo
+type Input = Source | bytearray | memoryview | IO[bytes]  # one photo
 
 # Decoded at a time: fewer than a batch, so that a small folder of large photos still uses every core.
 PHOTOS_FOR_A_THREAD, PHOTOS_FOR_A_PROCESS = 4, 32
@@ -125,7 +125,7 @@ class Classifier:
         return cls(engine)
 
     @overload
-    def predict(self, images: Input) -> Prediction: ...  # type: ignore[overload-overlap]
+    def predict(self, images: Input) -> Prediction: ...
     @overload
     def predict(self, images: Iterable[Input]) -> list[Prediction]: ...
     def predict(self, images: Any) -> Prediction | list[Prediction]:
