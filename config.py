@@ -61,6 +61,11 @@ label_smoothing = 0.1  # share of each label that is spread over all the classes
 dropout = 0.0  # on the embeddings, the attention weights and the MLP
 drop_path = 0.0  # chance that a photo skips a branch of the last block; earlier blocks skip less
 
+# ---- From scratch, quickly (docs/training.md)
+auto_size = False  # with minutes: choose the image size, the model's size and the augmentation, except what you name
+whiten_stem = False  # work a conv stem's first layer out from the photos, and do not train it
+mirror_view = False  # also run each photo's mirror image, in inference: more accurate, and half as fast
+
 # ---- Fine-tuning (docs/pretrained.md)
 auto_tune = False  # choose the image size, epochs, blocks and lr for these photos, except those that you name
 linear_fit = False  # first fit the head alone on the frozen backbone, as epoch 0
@@ -69,7 +74,9 @@ layer_decay = 1.0  # each block's lr is this share of the next one's, so that th
 patch_dropout = 0.0  # share of each training photo's patches that the trained blocks skip, which saves time
 
 # ---- Fewer patches (docs/faster.md)
-router = None  # keep only some patches: "ste" and "gumbel" learn which; "random" is a baseline to compare with
+router = (
+    None  # keep only some patches: "saliency" learns which; the others are "ste", "gumbel", "random", "centre"
+)
 keep_ratio = 0.5  # share of the patches that a router keeps
 router_lr = 3e-4  # the router and the MAE decoder start from nothing, so they have their own peak lr
 mae_weight = 0.0  # weight of a second loss, for redrawing the dropped patches; 1.0 is usual, and it falls to a tenth
@@ -108,9 +115,12 @@ presets = {
         label_smoothing=0.1,
         dropout=0.1,
     ),
-    # The quickest way that we know to a good model from scratch (docs/training.md).
+    # The quickest way that we know to a good model from scratch (docs/training.md). --minutes scales it.
     "speedrun": dict(
         pretrained=None,
+        auto_size=True,
+        whiten_stem=True,
+        mirror_view=True,
         image_size=64,
         stem="conv",
         patch_size=16,

@@ -14,13 +14,15 @@ from quickvit.model.architecture import choose_architecture
 from quickvit.pretrained.sources import load_pretrained
 from quickvit.routing.distillation import distil_router, load_teacher
 from quickvit.routing.reconstruction import MaeObjective
+from quickvit.speedrun.planner import plan_from_scratch
+from quickvit.speedrun.whitening import whiten_stem
 from quickvit.training.batches import class_shares
 from quickvit.training.execution import Execution
 from quickvit.training.forecast import Forecast, announce_head_fit
 from quickvit.training.loop import Trainer, Updater
 from quickvit.training.objective import Objective
 from quickvit.training.optimizer import suitable_lr
-from quickvit.training.pacing import pace
+from quickvit.training.pacing import Pacer
 from quickvit.training.recorder import Recorder
 from quickvit.training.start import (
     choose_preprocessing,
@@ -42,9 +44,11 @@ def main(argv: list[str] | None = None) -> None:
     # 1. Settings: config.py, then the preset, then --config, then the flags.
     with start_run(Path(__file__).with_name("config.py"), argv, STARTED_AT) as run:
         # 2. Where to start: an interrupted run, pretrained weights, or from scratch (None).
-        # With auto_tune, a quick test on the photos then chooses the image size and what to train.
+        # With auto_size or auto_tune, the run then chooses the image size and more, to suit the photos and the time.
         start = run.resumed or load_pretrained(run.settings.model.pretrained)
-        if not run.resumed:
+        if not start:
+            run = replace(run, settings=plan_from_scratch(run.settings, run.runtime, STARTED_AT))
+        elif not run.resumed:
             settings, start = plan_fine_tuning(keeping_the_view(run.settings, start), start, run.runtime, STARTED_AT)
             run = replace(run, settings=settings)
         architecture = choose_architecture(run.settings.model, start.architecture if start else None)
@@ -54,10 +58,13 @@ def main(argv: list[str] | None = None) -> None:
         data = load_data(run, architecture.image_size, start)
         run = replace(run, settings=choosing_the_flip(run.settings, data))
         settings, training = run.settings, run.settings.training
+        architecture = replace(architecture, mirror_view=settings.model.mirror_view)  # it is off if the flip is
         preprocessing = choose_preprocessing(architecture, data, settings, start)
 
         # 4. The model (src/quickvit/model/vit.py) and its loss (src/quickvit/task.py).
         model = make_model(architecture, data, settings, start)
+        if training.whiten_stem:
+            whiten_stem(model, data.train.photos, preprocessing, is_new=not start)
         kind_of_loss = MaeObjective if training.mae_weight else Objective
         objective = kind_of_loss(model, data.task, training, class_shares(data.train, settings)).to(run.runtime.device)
 
@@ -88,8 +95,8 @@ def main(argv: list[str] | None = None) -> None:
         # 9. Train. Execution runs that same update, only faster, and on several GPUs under torchrun.
         done = schedule.updates_done(progress.epoch, progress.seen)
         with Execution(updater, settings.run.compile, schedule, done) as update:
-            schedule = pace(update, recorder)  # with --minutes, this sets the epochs
-            Trainer(Forecast(update, recorder), objective, schedule, validator, recorder).fit()
+            pacer = Pacer(update, recorder)  # with --minutes, it sets the epochs, and corrects them as the run goes
+            Trainer(Forecast(update, recorder), objective, validator, recorder, pacer.keep_time).fit()
 
         # 10. Score best.pth, and write report.html.
         report_results(recorder)

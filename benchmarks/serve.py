@@ -64,7 +64,7 @@ def serving(*args: object, env: dict[str, str] | None = None) -> Iterator[Servic
         try:
             yield Service(process)
         finally:
-            process.kill()
+            process.terminate()
 
 
 def ours(model: Path) -> list[object]:

@@ -1,4 +1,4 @@
-"""Wall time to a val accuracy, from scratch: our three recipes, timm's ViT of the same size, and timm's ResNet-18.
+"""Wall time to a val accuracy, from scratch: our recipes, timm's ViT of the same size, ResNet-18 and a small CNN.
 
 Each run is a whole process with a cold photo cache, so start-up and decoding count. Finished runs are kept in --out,
 and are not run again. Test is scored once a run, for the epoch that was best on val.
@@ -26,12 +26,14 @@ from quickvit.settings import load_settings
 SHAPE = ("image_size", "patch_size", "embed_dim", "depth", "num_heads")
 COMMANDS: dict[str, list[object]] = {
     "speedrun": [REPO / "train.py", "--preset", "speedrun"],
+    # The speedrun of release 0.1.0.
+    "release": [REPO / "train.py", "--preset", "speedrun", "--whiten-stem", "false", "--mirror-view", "false"],
     "reference": [REPO / "train.py", "--preset", "reference"],
     "default": [REPO / "train.py"],
-    "timm-vit": [HERE / "peer_scratch.py", "timm-vit"],
-    "resnet": [HERE / "peer_scratch.py", "resnet"],
 }
-PEERS = ("timm-vit", "resnet")
+PEERS = ("timm-vit", "resnet", "cnn")
+COMMANDS |= {name: [HERE / "peer_scratch.py", name] for name in PEERS}
+LRS = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Curve:
         )
 
 
-def run_once(name: str, flags: dict[str, Any], folder: Path) -> Curve:
+def run_once(name: str, flags: dict[str, Any], folder: Path, warm_cache: Path | None = None) -> Curve:
     record, log = folder / "curve.json", folder / "metrics.jsonl"
     config = "" if name in PEERS else (REPO / "config.py").read_text("utf-8")
     curve = Curve(**json.loads(record.read_bytes())) if record.exists() else None
@@ -57,7 +59,7 @@ def run_once(name: str, flags: dict[str, Any], folder: Path) -> Curve:
     if record.exists() or log.exists():
         shutil.rmtree(folder)
     with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor(1) as pool:
-        places = {"output_dir": folder} | ({} if name in PEERS else {"cache_dir": cache})
+        places = {"output_dir": folder, "cache_dir": warm_cache or cache}
         env = ALLOCATOR if name in PEERS else None
         started, seconds, is_done = time.time(), list[float](), False
         run = pool.submit(run_python, *COMMANDS[name], *as_flags(flags | places), env=env)
@@ -74,8 +76,22 @@ def run_once(name: str, flags: dict[str, Any], folder: Path) -> Curve:
     return curve
 
 
+def best_lr(name: str, flags: dict[str, Any], out: Path) -> float:
+    """Climbs from the usual lr until both its neighbours do worse on val. None of this is on the peer's clock."""
+
+    def accuracy(place: int) -> float:
+        return max(
+            run_once(name, flags | {"lr": LRS[place]}, out / f"{name}-lr{LRS[place]:g}", out / "cache").accuracies
+        )
+
+    place = LRS.index(3e-4 if name == "timm-vit" else 3e-3)
+    while (better := max([place, max(place - 1, 0), min(place + 1, len(LRS) - 1)], key=accuracy)) != place:
+        place = better
+    return LRS[place]
+
+
 def row(label: str, curve: Curve, goals: dict[str, Curve]) -> list[str]:
-    cells = [label, str(curve.flags["epochs"]), f"{curve.seconds[-1]:,.0f}", f"{100 * max(curve.accuracies):.1f}"]
+    cells = [label, str(curve.flags.get("lr", "")), f"{curve.seconds[-1]:,.0f}", f"{100 * max(curve.accuracies):.1f}"]
     test = curve.test
     cells.append(with_interval(test["accuracy"], *wilson_interval(test["accuracy"], test["images"])) if test else "")
     for goal in goals.values():
@@ -104,34 +120,33 @@ def main() -> None:
     parser.add_argument("data_dir", type=Path, help="holds train/ and val/, and may hold test/")
     parser.add_argument("--out", type=Path, required=True)
     for name in COMMANDS:
-        parser.add_argument(f"--{name}", type=int, metavar="EPOCHS", help="left out, it does not run")
+        unit, kind = ("MINUTES", float) if name == "speedrun" else ("EPOCHS", int)
+        parser.add_argument(f"--{name}", type=kind, metavar=unit, help="left out, it does not run")
     for name in SHAPE:
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, help="for its rivals; by default, speedrun's")
     parser.add_argument("--seeds", type=int, default=3, help="for speedrun; the others have one")
-    parser.add_argument("--lrs", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3], help="to try for each peer")
-    parser.add_argument("--tuning-epochs", type=int, default=2, help="of each try, which is not on the peer's clock")
+    parser.add_argument("--tuning-epochs", type=int, default=2, help="for each lr that a peer tries")
     args = parser.parse_args()
 
     given = {name: value for name in SHAPE if (value := getattr(args, name))}
     shape = choose_architecture(load_settings(REPO / "config.py", "speedrun", flags=given).model, None)
     curves: dict[str, list[Curve]] = {}
     for name in COMMANDS:
-        if not (epochs := getattr(args, name.replace("-", "_"))):
+        if not (length := getattr(args, name.replace("-", "_"))):
             continue
         flags: dict[str, Any] = {"data_dir": str(args.data_dir), "seed": 0}
-        flags |= {key: getattr(shape, key) for key in SHAPE if name != "speedrun"}
+        flags |= {key: getattr(shape, key) for key in SHAPE if name not in ("speedrun", "release")}
         if name in PEERS:
-            flags |= {"batch_size": 64, "epochs": args.tuning_epochs}
-            lrs = args.lrs if len(args.lrs) > 1 else []
-            tries = [run_once(name, flags | {"lr": lr}, args.out / f"{name}-lr{lr:g}") for lr in lrs]
-            flags["lr"] = max(tries, key=lambda curve: max(curve.accuracies)).flags["lr"] if tries else args.lrs[0]
+            flags["batch_size"] = 64
+            flags["lr"] = best_lr(name, flags | {"epochs": args.tuning_epochs}, args.out)
+        flags["minutes" if name == "speedrun" else "epochs"] = length
         curves[name] = [
-            run_once(name, flags | {"epochs": epochs, "seed": seed}, args.out / f"{name}-{seed}")
+            run_once(name, flags | {"seed": seed}, args.out / f"{name}-{seed}")
             for seed in range(args.seeds if name == "speedrun" else 1)
         ]
 
-    goals = {name: curves[name][0] for name in ("reference", *PEERS) if name in curves}
-    header = ["", "Epochs", "Seconds", "Best val, %", "Test, %", *(f"Seconds to {name}'s best" for name in goals)]
+    goals = {name: curves[name][0] for name in ("release", "reference", *PEERS) if name in curves}
+    header = ["", "lr", "Seconds", "Best val, %", "Test, %", *(f"Seconds to {name}'s best" for name in goals)]
     print_table(header, [row(name, curve, goals) for name, seeds in curves.items() for curve in seeds])
     plot(curves, args.out / "time_to_accuracy.svg")
 

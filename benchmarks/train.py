@@ -24,7 +24,7 @@ from quickvit.training.batches import epoch_batches
 from quickvit.training.schedule import Schedule
 
 ON_GPU = torch.cuda.is_available()
-GPU_PHOTOS = 64 * min(max(20, 16 * core_count()), 256)  # the peers are as fast as the cores that decode for them
+GPU_PHOTOS = 64 * min(max(20, 16 * core_count()), 128)  # the peers are as fast as the cores that decode for them
 # Runs a script, then prints the most GPU memory that it held.
 WITH_GPU_PEAK = """import atexit, os, runpy, sys, torch
 atexit.register(lambda: print(torch.cuda.max_memory_reserved()))
@@ -56,7 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, help="holds train/ and val/; default: made-up 500x375 JPEGs")
     parser.add_argument("--photos", type=int, default=GPU_PHOTOS if ON_GPU else 192, help="how many to train on")
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=2 if ON_GPU else 3)
     parser.add_argument("--rounds", type=int, default=1 if ON_GPU else 2)
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--image-size", type=int, default=224)

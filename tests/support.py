@@ -36,6 +36,7 @@ PINNED = {
     **{"patch_dropout": 0.0, "seed": 0, "linear_fit": False, "frozen_fraction": 0.0},
     **{"minutes": None, "auto_tune": False, "layer_decay": 1.0, "balanced_loss": False, "val_every": 1},
     **{"output_dir": "weights", "device": "cpu", "precision": "fp32", "compile": "off", "workers": 2},
+    **{"auto_size": False, "whiten_stem": False, "mirror_view": False},
     **{"save_minutes": 10.0, "tensorboard": False},
 }
 # What the speedrun preset turns on, at a size for tests.

@@ -1,4 +1,6 @@
 import csv
+import html
+import os
 import shutil
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from support import snapshot, split_in, textured, write_set
 from quickvit.audit.out_of_fold import PENALTY, Ridge, judge
 from quickvit.messages import UserError
 
-HOSTILE = "=<img src=x onerror=alert(1)>"
+HOSTILE = "=<img src=x onerror=alert(1)>" if os.name == "posix" else "=&lt;1"  # Windows allows no < in a name
 
 
 def rows_of(path="weights/audit.csv"):
@@ -91,9 +93,12 @@ def test_an_audit_finds_each_flaw_and_its_corrected_copy_trains(clone, flawed, n
     }
     notes = {Path(row["path"]).stem: row["notes"] for row in rows if row["label"] == "red" and row["notes"]}
     expected = {"blank": "blank", "blurred": "blurred", "stranger": "outlier"}
-    assert notes.items() >= (expected | {"twin": f"twin of data/train/{HOSTILE}/0.png"}).items() and len(notes) < 7
+    assert (
+        notes.items() >= (expected | {"twin": f"twin of {Path('data/train', HOSTILE, '0.png')}"}).items()
+        and len(notes) < 7
+    )
     page = Path("weights/audit.html").read_text()
-    assert "&lt;img src=x" in page and "<img src=x" not in page
+    assert html.escape(HOSTILE) in page and HOSTILE not in page
 
     with open("corrected.csv", "w", newline="") as file:
         writer = csv.DictWriter(file, rows[0].keys())

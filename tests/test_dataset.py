@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
-from support import history_in, photo, set_val_logits, snapshot, write, write_set
+from support import history_in, photo, set_val_logits, slashed, snapshot, write, write_set
 from torchvision.datasets import ImageFolder
 
 from quickvit import Classifier
@@ -85,7 +85,7 @@ def test_one_photo_under_two_labels_is_listed_and_kept(data, load):
     shutil.copy(data / "train/cat/0.jpg", data / "train/dog/twin.jpg")
     result = load()
     assert len(result.train) == 31
-    assert "data/train/dog/twin.jpg: it is dog, but its copy data/train/cat/0.jpg is cat" in summarise(result)
+    assert "data/train/dog/twin.jpg: it is dog, but its copy data/train/cat/0.jpg is cat" in slashed(summarise(result))
 
 
 def test_val_as_a_copy_of_train_is_refused(load):
@@ -107,7 +107,7 @@ def test_look_alikes_are_not_copies_and_cost_linear_time(load, monkeypatch):
     for level, split in ((100, "train"), (101, "val")):
         Image.new("L", (50, 50), level).save(f"data/{split}/a/flat.png")
     shutil.copy("data/val/a/4.png", "data/train/a/copy.png")
-    assert [path for path, _ in load().findings.left_out] == ["data/train/a/copy.png"]
+    assert [slashed(path) for path, _ in load().findings.left_out] == ["data/train/a/copy.png"]
     assert 10 < len(compared) < 50
     compared.clear()
     assert len(load().findings.left_out) == 1 and not compared  # verdicts are remembered
@@ -153,6 +153,7 @@ def test_imbalance_is_announced_and_balanced_accuracy_picks_best(clone, load, mo
     assert 0.4 < np.mean([train.labels[epoch_order(train, settings, rng)] for _ in range(20)]) < 0.6
 
 
+@pytest.mark.posix("Windows allows no control character in a name")
 def test_the_summary_shows_ten_files_and_the_list_holds_all(clone, data):
     write(data, *(f"train/loose{number:02}.jpg" for number in range(12)), "train/\x1b[2J.jpg")
     shown = clone.train("--check").err

@@ -57,9 +57,9 @@ def test_an_unreadable_photo_gets_an_error_and_the_rest_go_on(clone, best):
     outcome = clone.run("infer", "photos", "--json", weights=best)
     assert outcome.status == 1
     assert ["label" in record for record in outcome.records] == [True, False, True]
-    assert outcome.records[1] == {"path": "photos/b.jpg", "error": "the file is empty"}
+    assert outcome.records[1] == {"path": str(Path("photos/b.jpg")), "error": "the file is empty"}
     text = clone.run("infer", "photos", weights=best, top_k=2)
-    text.fails_with("photos/b.jpg", "empty")
+    text.fails_with("b.jpg", "empty")
     assert text.out.count("%") == 4
 
 

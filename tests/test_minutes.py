@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 from backbones import OWN_SHAPE, publish
-from support import SPEEDRUN, history_in, weights_in
+from support import SPEEDRUN, history_in, photo, weights_in
 
+from quickvit.checkpoint import Checkpoint
 from quickvit.model.vit import VisionTransformer
 from quickvit.training.loop import Updater
 
@@ -46,6 +47,38 @@ def test_a_run_ends_on_time_with_its_schedule_complete(clone, data, clock, recip
     clone.train(minutes=minutes, **recipe)
     assert clock.now == pytest.approx(60 * minutes, rel=0.1)
     assert history_in("weights")[-1]["lr"] < 0.01 * 3e-3
+
+
+@pytest.mark.parametrize("change", [0.5, 1.6])
+def test_a_run_ends_on_time_though_the_machine_changes_speed(clone, data, clock, monkeypatch, change):
+    update, cost = Updater.update, clock.cost
+
+    def drifting(*args):
+        clock.cost = cost * (change if clock.now > 15 else 1)
+        return update(*args)
+
+    monkeypatch.setattr(Updater, "update", drifting)
+    clone.train(minutes=1)
+    assert clock.now == pytest.approx(60, rel=0.03)
+    assert history_in("weights")[-1]["lr"] < 0.01 * 3e-3
+
+
+def test_speedrun_sizes_itself_to_its_minutes_but_for_what_is_named(clone, clock, monkeypatch):
+    for tint, name in enumerate(["a", "b"]):
+        Path("data", name).mkdir(parents=True)
+        for number in range(8):
+            photo([tint, number], (128, 128), tint).save(f"data/{name}/{number}.png")
+    monkeypatch.setattr("quickvit.speedrun.planner.ENOUGH_EPOCHS", 3)
+
+    def planned(minutes, **flags):
+        clone.train(preset="speedrun", minutes=minutes, **flags)
+        return Checkpoint.load(Path("weights/last.pth")).training["settings"]
+
+    assert planned(0.05)["image_size"] == 64
+    assert planned(0.6)["image_size"] > 64
+    named = planned(0.25, image_size=80, jitter=0.33)
+    assert (named["image_size"], named["embed_dim"], named["jitter"]) == (80, 128, 0.33)
+    assert "Plan" not in clone.train("--resume", epochs=named["epochs"] + 1).err
 
 
 def test_a_probe_spends_its_minutes_on_pixels(clone, data, clock):

@@ -178,7 +178,7 @@ def test_exclude_comes_before_the_layout_and_remarks_on_a_pattern_that_matches_n
     write("data", *names("set/{c}/{n}.jpg"), "extra/deep/1.jpg")
     layout = scan_training_folder("data", findings := Findings(), ScanOptions(["extra", "deep", "*.gif"]))
     assert layout.classes == ["a", "b"]
-    assert findings.left_out == [("data/extra", "it matches --exclude extra")]
+    assert findings.left_out == [(str(Path("data/extra")), "it matches --exclude extra")]
     assert findings.remarks == ["--exclude *.gif matches no photo and no folder in data."]
     with pytest.raises(UserError, match=r"holds no photos after --exclude \*"):
         scan("*")

@@ -13,6 +13,7 @@ EXTRAS = {
     "pretrained",
     "transfer",
     "routing",
+    "speedrun",
     "accelerate",
     "sweep",
     "export",

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
-from support import write, write_set
+from support import slashed, write, write_set
 
 from quickvit.task import SingleLabel
 from quickvit.training.calibration import fit_temperature
@@ -74,6 +74,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.posix("Windows allows no < in a name")
 def test_hostile_names_stay_text_in_a_self_contained_report(clone):
     names = ["<script>alert(1)", '"><i onclick=x>', "猫 {{7*7}}"]
     write_set("data", names)
@@ -119,4 +120,4 @@ def test_a_test_set_far_under_val_is_shown_and_pointed_at(clone):
     page = Path("weights/report.html").read_text()
     for text in (outcome.err, page):
         assert "Test is 50 points under val" in text and "Class dog falls most" in text
-    assert "data/test/dog" in page[page.index("On test") :]
+    assert "data/test/dog" in slashed(page[page.index("On test") :])

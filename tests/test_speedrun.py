@@ -1,19 +1,26 @@
 """The conv stem, Muon, growing images and the preset that uses them."""
 
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from PIL import Image
 from support import SPEEDRUN, history_in, probabilities
 
+from quickvit.checkpoint import Checkpoint
+from quickvit.data.normalise import Normalise, channels_first
 from quickvit.model.architecture import Architecture, choose_architecture
 from quickvit.model.cost import embedding_multiply_adds, multiply_adds
+from quickvit.model.factory import create_model
 from quickvit.model.vit import VisionTransformer
 from quickvit.processes import ProcessGroup
 from quickvit.runtime import Runtime
 from quickvit.settings import load_settings
+from quickvit.speedrun.planner import SIZES, largest_within, recipe_for
 from quickvit.sweep.variants import variant_changes
 from quickvit.training.muon import MuonBesideAdamW, orthogonalise
 from quickvit.training.optimizer import make_optimizer
@@ -86,7 +93,7 @@ def test_the_preset_is_a_small_transformer_and_follows_the_size_settings(clone):
         return choose_architecture(clone.settings("speedrun", **flags).model, None)
 
     for each in (shape(), shape(model="tiny", image_size=160)):
-        assert embedding_multiply_adds(each) < multiply_adds(each, 2) / 2
+        assert embedding_multiply_adds(each) * each.views < multiply_adds(each, 2) / 2
         assert sum(weight.numel() for weight in VisionTransformer(each, 2).parameters()) < 5.8e6
     assert (shape(model="small").embed_dim, shape(model="small", depth=3).depth) == (384, 3)
 
@@ -110,6 +117,54 @@ def test_the_preset_learns_and_its_model_goes_everywhere(clone, data):
     np.testing.assert_allclose(probabilities("weights/model.onnx", photos), expected, atol=1e-4)
     clone.train(pretrained="weights/best.pth", patch_size=None, embed_dim=None, num_heads=None, epochs=0, image_size=32)
     assert probabilities("weights/best.pth", photos).argmax(axis=1).tolist() == expected.argmax(axis=1).tolist()
+
+
+def test_the_whitened_stem_decorrelates_the_pixels_and_is_not_trained(clone, data):
+    noises = np.random.default_rng(0).integers(0, 256, (30, 24, 24, 3), np.uint8)
+    for path, noise in zip(sorted(data.glob("train/*/*")), noises, strict=True):
+        Image.fromarray(noise).resize((48, 48), Image.Resampling.BICUBIC).save(path)
+    firsts = []
+    for epochs, options in ((1, []), (2, ["--resume"])):
+        clone.train(*options, epochs=epochs, image_size=48, whiten_stem=True, **SPEEDRUN)
+        firsts.append((last := Checkpoint.load(Path("weights/last.pth"))).model["patch_embed.stages.0.weight"])
+    assert torch.equal(*firsts) and torch.equal(firsts[0][::2], -firsts[0][1::2])
+    pixels = torch.tensor(np.stack([last.preprocessing.view.pixels(path) for path in data.glob("train/*/*")]))
+    outputs = F.conv2d(Normalise(last.preprocessing)(channels_first(pixels)), firsts[0][::2])
+    np.testing.assert_allclose(np.cov(outputs.transpose(0, 1).flatten(1)), np.eye(8), atol=0.15)
+
+
+@pytest.mark.parametrize("patch_dropout", [0, 0.5])
+def test_the_mirror_view_averages_two_passes_in_inference_alone(patch_dropout):
+    shape, images = Architecture(16, 4, 16, 2, 2, mirror_view=True), torch.randn(3, 3, 16, 16)
+    model, plain = (create_model(each, 3, patch_dropout) for each in (shape, replace(shape, mirror_view=False)))
+    plain.load_state_dict(model.state_dict())
+    torch.testing.assert_close(model.eval()(images), (plain.eval()(images) + plain(images.flip(3))) / 2)
+    in_training = [(torch.manual_seed(0), each.train()(images))[1] for each in (model, plain)]
+    assert torch.equal(*in_training)
+    assert multiply_adds(shape, 0) == 2 * multiply_adds(plain.architecture, 0)
+
+
+def test_a_model_that_must_not_flip_takes_no_mirror_view(clone, data):
+    for flip in (True, False):
+        clone.train(mirror_view=True, flip=flip, epochs=1)
+        assert Checkpoint.load(Path("weights/best.pth")).architecture.mirror_view == flip
+
+
+def test_more_time_buys_a_larger_transformer_within_the_rules(clone):
+    preset = choose_architecture(clone.settings("speedrun").model, None)
+    shapes = [largest_within(10**power, preset, 18_000, native_side=400) for power in np.arange(11, 17, 0.1)]
+    costs = [multiply_adds(shape, 2) for shape in shapes]
+    assert costs == sorted(costs) and len(set(shapes)) == len(SIZES) and shapes[0] == preset
+    for shape in set(shapes):
+        assert embedding_multiply_adds(shape) * shape.views < multiply_adds(shape, 2) / 2
+        assert sum(weight.numel() for weight in VisionTransformer(shape, 2).parameters()) < 5.8e6
+    assert largest_within(1e17, preset, 18_000, native_side=32).image_size == 64
+    assert largest_within(1e13, preset, 300, 400).image_size > largest_within(1e13, preset, 18_000, 400).image_size
+
+
+def test_more_epochs_get_stronger_augmentation():
+    few, many = (recipe_for(100_000, 64, photos, processes=1) for photos in (50_000, 1000))
+    assert many["min_crop_area"] < few["min_crop_area"] and many["jitter"] > few["jitter"]
 
 
 @pytest.mark.parametrize(

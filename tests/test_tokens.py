@@ -19,7 +19,8 @@ from quickvit.model.factory import create_model
 from quickvit.routing.reconstruction import Decoder, as_patches
 
 SHAPE = Architecture(24, 4, 32, 4, 2)
-LEARNED, ROUTERS = ["gumbel", "ste"], ["gumbel", "ste", "random"]
+LEARNED = ["saliency", "gumbel", "ste"]
+ROUTERS = [*LEARNED, "random", "centre"]
 METHODS = [{"router": name, "keep_ratio": 0.5} for name in ROUTERS] + [{"merge_tokens": 7}, {"prune_keep": 0.6}]
 OTHER_READINGS = [
     {"prefix_tokens": 4},
@@ -163,7 +164,7 @@ def test_exactly_k_patches_survive_ties_and_cls_keeps_its_position(router, train
     for parameter in model.router.parameters():
         parameter.data.zero_()
     tokens = model.embed(images())
-    survivors, kept = model.router(tokens)
+    survivors, kept, _ = model.router(tokens)
     assert [len(set(row)) for row in kept.tolist()] == [1 + 9] * 3
     assert torch.equal(survivors, tokens.take_along_dim(kept[..., None], dim=1))
     assert torch.equal(survivors[0, 0], model.cls_token[0, 0] + model.pos_embed[0, 0])
@@ -216,9 +217,35 @@ def test_a_router_learns_to_find_the_one_patch_that_tells_the_class(router):
             optimizer.zero_grad()
         return found(model)
 
+    if router == "saliency":  # even from a start that keeps the patch out
+        assert min(found(start(seed)) for seed in range(6)) < 0.1
+        assert all(train(start(seed)) > 0.9 for seed in range(6))
+        return
     near_chance = (model for model in map(start, range(99)) if 0.1 < found(model) < 0.4)
     # With no noise, a router that turns from the patch early never sees it again. So ste need not always succeed.
     assert sum(train(model) > 0.9 for model in islice(near_chance, 3)) >= {"gumbel": 3, "ste": 2}[router]
+
+
+def test_the_saliency_router_learns_the_size_of_the_gradient_on_the_attention_that_each_patch_gets():
+    model, batch = build(router="saliency", keep_ratio=0.5).train(), images(2)
+    scores = torch.randn(2, 36, requires_grad=True)
+    model.router.scores = lambda _: scores
+    tokens, kept, gates = model.router(model.embed(batch))
+    model.features_of(tokens, gates, lambda *_: None)[:, 0].sum().backward(retain_graph=True)
+
+    bias = torch.zeros(2, 1, 1, 19, requires_grad=True)
+    for block in model.blocks:
+        tokens = block.feed_forward(block.attend(tokens, mask=bias)[0])
+    saliency = torch.autograd.grad(model.pool(tokens)[:, 0].sum(), bias)[0][:, 0, 0, 1:].abs()
+    loss = F.cross_entropy(scores.gather(1, kept[:, 1:] - 1), saliency, reduction="sum")
+    torch.testing.assert_close(scores.grad, torch.autograd.grad(loss, scores)[0])
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_centre_router_keeps_a_centre_crop(training):
+    model = build(router="centre", keep_ratio=16 / 36).train(training)
+    kept = model.router(model.embed(images(1))).kept[0, 1:] - 1
+    assert sorted(kept.tolist()) == torch.arange(36).view(6, 6)[1:5, 1:5].flatten().tolist()
 
 
 def test_the_decoder_is_scored_on_the_dropped_patches_alone():

@@ -12,7 +12,7 @@ from quickvit.data.seen import SeenPhotos
 from quickvit.files import newest
 from quickvit.messages import UserError, first_line
 from quickvit.migration import from_version_1
-from quickvit.model.architecture import ALL_PATCHES, Architecture
+from quickvit.model.architecture import PLAIN, Architecture
 from quickvit.model.factory import create_model
 from quickvit.model.fingerprint import fingerprint, is_same_code
 from quickvit.model.position import resample_positions
@@ -83,9 +83,9 @@ class Checkpoint:
         return replace(result, familiarity=None)  # its limits would mark the user's own photos
 
     def plain(self) -> "Checkpoint":
-        """The same weights, with all the patches."""
+        """The same weights, with all the patches and one view."""
         weights = {name: value for name, value in self.model.items() if not name.startswith("router.")}
-        return replace(self.stages[0], architecture=replace(self.architecture, **ALL_PATCHES), model=weights)
+        return replace(self.stages[0], architecture=replace(self.architecture, **PLAIN), model=weights)
 
     def build_model(self) -> VisionTransformer:
         with SkipRandomWeights():

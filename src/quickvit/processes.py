@@ -65,4 +65,4 @@ class ProcessGroup:
         votes = torch.tensor(flags, dtype=torch.int32)
         if self.size > 1:
             dist.all_reduce(votes)
-        return votes.bool().tolist()
+        return [vote > 0 for vote in votes.tolist()]

@@ -61,10 +61,11 @@ class ModelSettings:
     num_heads: Count | None
     positions: Literal["random", "waves"]
     position_std: Amount
-    router: Literal["gumbel", "ste", "random"] | None
+    router: Literal["saliency", "ste", "gumbel", "random", "centre"] | None
     keep_ratio: Share
     merge_tokens: Whole
     prune_keep: Share
+    mirror_view: Switch = False  # a config.py from before this setting lacks it
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,8 @@ class TrainingSettings:
     # A config.py from before these settings lacks them.
     minutes: Positive | None = None
     auto_tune: Switch = False
+    auto_size: Switch = False
+    whiten_stem: Switch = False
     layer_decay: Share = 1.0
     balanced_loss: Switch = False
     val_every: Count = 1
@@ -159,6 +162,7 @@ LISTS = ("exclude", "labels", "label_column")  # these may hold several items, w
 PATHS = ("data_dir", "output_dir", "cache_dir", "pretrained", "teacher", "labels", "exclude")
 OCTAL_IN_A_PATH = re.compile(rf"""(?m)^({"|".join(PATHS)}) *= *["'][^"'\n]*(?<!\\)\\[0-7]""".encode())  # "D:\2024"
 BACKSLASHES = r'Python takes a \ in quotes as a code. Use / in its place, or write r"C:\photos", with no \ at the end.'
+LEARNED_ROUTERS = ("saliency", "ste", "gumbel")
 SET_BY_MODEL = ("embed_dim", "depth", "num_heads")
 SWITCH_WORDS = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
 
@@ -291,14 +295,14 @@ def _check_together(values: dict[str, Any], chosen: dict[str, Any]) -> None:
     if values["warmup_fraction"] + values["hold_fraction"] >= 1:
         raise UserError("warmup_fraction and hold_fraction leave the lr no time to fall. Keep their sum under 1.")
     if not router and "keep_ratio" in chosen:
-        raise UserError("keep_ratio has no effect without a router. Set router to ste, gumbel or random.")
+        raise UserError("keep_ratio has no effect without a router. Set router to saliency, say.")
     if values["mae_weight"] and (not router or values["merge_tokens"] or values["prune_keep"] < 1):
         raise UserError("mae_weight redraws what a router dropped. Set router, and neither merge nor prune.")
-    if values["router_epochs"] and router not in ("gumbel", "ste"):
-        raise UserError("router_epochs trains a router that can learn. Set router to ste or gumbel.")
+    if values["router_epochs"] and router not in LEARNED_ROUTERS:
+        raise UserError("router_epochs trains a router that can learn. Set router to saliency, ste or gumbel.")
     if values["router_epochs"] and not (values["teacher"] or pretrained):
         raise UserError("router_epochs needs trained weights to learn from. Set teacher or pretrained.")
-    if router in ("gumbel", "ste") and not (values["epochs"] or values["router_epochs"]):
+    if router in LEARNED_ROUTERS and not (values["epochs"] or values["router_epochs"]):
         raise UserError("with no epochs of training, the router would learn nothing. Set router_epochs, or use random.")
     if not values["epochs"] and values["mae_weight"]:
         raise UserError("mae_weight has no effect, since epochs is 0. Leave one out.")

@@ -22,7 +22,7 @@ def _trace(model: VisionTransformer, images: Tensor, rollout: bool) -> tuple[Ten
     tokens, architecture = model.embed(images), model.architecture
     origins = torch.eye(tokens.shape[1], device=tokens.device).expand(len(tokens), -1, -1)
     if isinstance(model, ReducedViT) and model.router:
-        tokens, kept = model.router(tokens)
+        tokens, kept, _ = model.router(tokens)
         origins = take(origins, kept)
     for depth, block in enumerate(reduce_tokens(model.blocks, tokens, architecture), start=1):
         if rollout or depth == len(model.blocks):

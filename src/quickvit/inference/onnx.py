@@ -70,7 +70,7 @@ class OnnxEngine:
         return SeenPhotos.from_text(text) if text else SeenPhotos(is_complete=False)  # format 1
 
     def __call__(self, pixels: np.ndarray) -> Answers:
-        if self.on_gpu or len(pixels) < self.batch_size // 2:
+        if self.on_gpu or len(pixels) < self.cores * PHOTOS_A_RUN:
             return self.run_whole(pixels)
         # With enough photos to go round, cores that each take their own never wait for one another.
         parts = np.array_split(pixels, len(pixels) // PHOTOS_A_RUN)
@@ -98,6 +98,7 @@ class OnnxEngine:
     def _open(self, threads: int, *first_choices: tuple[str, dict[str, str]]) -> Any:
         options = self.runtime.SessionOptions()
         options.intra_op_num_threads = threads
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, decoding needs the cores
         options.log_severity_level = 4  # we report failures ourselves
         return self.runtime.InferenceSession(self.model, options, [*first_choices, (CPU, {})], enable_fallback=False)
 

@@ -16,7 +16,8 @@ USUAL_IMAGE_SIZE = 224
 MAX_GRID_SIZE = 128
 MIN_STEM_WIDTH = 16
 USUAL_PRUNE_KEEP = 0.7
-ALL_PATCHES: dict[str, Any] = {"router": None, "keep_ratio": 1.0, "merge_tokens": 0, "prune_keep": 1.0}
+# One pass over all the patches. These are the user's to set, even for pretrained weights.
+PLAIN: dict[str, Any] = {"router": None, "keep_ratio": 1.0, "merge_tokens": 0, "prune_keep": 1.0, "mirror_view": False}
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Architecture:
     stem: str = "patch"
     prefix_tokens: int = 1  # before the patches: the CLS token, and any registers, which serve as scratch space
     pooling: str = "cls"  # or "norm_then_average" or "average_then_norm", of the patch tokens
+    mirror_view: bool = False
 
     def __post_init__(self) -> None:
         size, patch = self.image_size, self.patch_size
@@ -89,6 +91,11 @@ class Architecture:
         return self.router is not None or self.merges_or_prunes
 
     @property
+    def views(self) -> int:
+        """Of each photo, at inference. A model that drops patches is meant to be quick, so it takes one."""
+        return 2 if self.mirror_view and not self.drops_patches else 1
+
+    @property
     def token_counts(self) -> list[int]:
         """How many tokens enter each block, the prefix tokens included."""
         return self.token_counts_from(self.prefix_tokens + self.kept_patches)
@@ -109,14 +116,14 @@ def choose_architecture(settings: ModelSettings, pretrained: Architecture | None
     """The named size with the user's changes, or the pretrained model's shape at the user's image size."""
     size = SIZES[settings.model]
     changes = {name: value for name in size if (value := getattr(settings, name)) is not None}
-    fewer_patches = {name: getattr(settings, name) for name in ALL_PATCHES}
+    variant = {name: getattr(settings, name) for name in PLAIN}
     if pretrained is None:
-        values: dict[str, Any] = size | changes | fewer_patches
+        values: dict[str, Any] = size | changes | variant
         return Architecture(_image_size(settings, values["patch_size"]), **values)
     for name, value in changes.items():
         if value != (fixed := getattr(pretrained, name)):
             raise UserError(f"{name} is {value}, but {settings.pretrained} has {fixed}. Set {name} to None.")
-    return replace(pretrained, image_size=_image_size(settings, pretrained.patch_size), **fewer_patches)
+    return replace(pretrained, image_size=_image_size(settings, pretrained.patch_size), **variant)
 
 
 def _image_size(settings: ModelSettings, patch_size: int) -> int:

@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 from quickvit.model.architecture import Architecture
+from quickvit.settings import LEARNED_ROUTERS
 
 
 def embedding_multiply_adds(architecture: Architecture) -> int:
@@ -22,7 +23,7 @@ def multiply_adds(architecture: Architecture, classes: int) -> int:
         return attention + mlp_tokens * 2 * dim * hidden
 
     total = embedding_multiply_adds(architecture)
-    if architecture.router in ("gumbel", "ste"):
+    if architecture.router in LEARNED_ROUTERS:
         total += architecture.num_patches * (dim + 1) * (dim // 2)
     for before, after in pairwise(architecture.token_counts):
         total += block(before, before, after)
@@ -35,4 +36,4 @@ def multiply_adds(architecture: Architecture, classes: int) -> int:
             total += 2 * before * dim  # the attention that ranks the tokens, and the fused token
     last = architecture.token_counts[-1]
     read = 1 if architecture.reads_cls else last
-    return total + block(last, read, read) + dim * classes
+    return (total + block(last, read, read)) * architecture.views + dim * classes

@@ -1,8 +1,9 @@
-"""Picks the plain ViT, or one of its variants that skip patches."""
+"""Picks the plain ViT, or one of its variants that skip patches or take a second view."""
 
 from typing import Any
 
 from quickvit.model.architecture import Architecture
+from quickvit.model.mirror_view import MirrorPatchDropoutViT, MirrorViT
 from quickvit.model.tokens.dropout import PatchDropoutViT
 from quickvit.model.tokens.reduced import ReducedViT
 from quickvit.model.vit import VisionTransformer
@@ -15,7 +16,6 @@ def create_model(
     if architecture.drops_patches:
         return ReducedViT(architecture, num_classes, **options)
     if patch_dropout:  # frozen blocks cannot adapt to missing patches, so they get all of them
-        return PatchDropoutViT(
-            architecture, num_classes, patch_dropout=patch_dropout, first_block=frozen_blocks, **options
-        )
-    return VisionTransformer(architecture, num_classes, **options)
+        kind = MirrorPatchDropoutViT if architecture.mirror_view else PatchDropoutViT
+        return kind(architecture, num_classes, patch_dropout=patch_dropout, first_block=frozen_blocks, **options)
+    return (MirrorViT if architecture.mirror_view else VisionTransformer)(architecture, num_classes, **options)

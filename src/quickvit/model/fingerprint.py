@@ -13,7 +13,7 @@ from quickvit.model.architecture import Architecture
 from quickvit.model.factory import create_model
 
 TOY = Architecture(image_size=8, patch_size=4, embed_dim=32, depth=2, num_heads=2, keep_ratio=0.5)
-KINDS_OF_LAYER = ("stem", "layer_scale", "router", "prefix_tokens", "pooling")
+KINDS_OF_LAYER = ("stem", "layer_scale", "router", "prefix_tokens", "pooling", "mirror_view")
 CLASSES = 32
 TOLERANCE = 1e-5  # for rounding, which differs between machines
 

@@ -46,13 +46,11 @@ class MaeObjective(Objective):
         """The logits, and each photo's error in redrawing its dropped patches, from one pass."""
         model = self.model
         assert isinstance(model, ReducedViT) and model.router is not None
+        tokens, kept, gates = model.router(model.embed(images))
+        entering = [tokens]  # each block in turn
+        logits = model.head(model.features_of(tokens, gates, lambda _, output: entering.append(output)))
         last = len(model.blocks) - 1  # this block may leave only the CLS token, so the decoder must read before it
-        tokens, kept = model.router(model.embed(images))
-        for index, block in enumerate(model.blocks):
-            if index == min(BLOCKS_READ, last):
-                errors = self.decoder(tokens, kept, images)
-            tokens = block(tokens, model.needs_only_cls(block))
-        return model.head(model.pool(tokens)), errors
+        return logits, self.decoder(entering[min(BLOCKS_READ, last)], kept, images)
 
 
 class Decoder(nn.Module):

@@ -29,8 +29,10 @@ class Batcher:
         return await asyncio.shield(photo.answer)  # a request that is cancelled must not upset the rest of its batch
 
     async def _run(self) -> None:
-        size = self.classifier.engine.batch_size
-        while self.waiting:
+        largest = self.classifier.engine.batch_size
+        while count := len(self.waiting):
+            # A power of two divides evenly among the cores, so none stands idle. The rest lead the next batch.
+            size = largest if count >= largest else 1 << (count.bit_length() - 1)
             batch, self.waiting = self.waiting[:size], self.waiting[size:]
             try:
                 predictions = await asyncio.wrap_future(self.model_thread.submit(self._predict, batch))

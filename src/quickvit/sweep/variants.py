@@ -5,12 +5,12 @@ from typing import Any
 
 from quickvit.messages import UserError, suggestion
 from quickvit.model.architecture import USUAL_PRUNE_KEEP, Architecture
-from quickvit.settings import SET_BY_MODEL, Settings, checked_layer
+from quickvit.settings import LEARNED_ROUTERS, SET_BY_MODEL, Settings, checked_layer
 
 BASELINE = "baseline"
 DEFAULT_VARIANTS = (
     *("smaller", "half-size", "half-size+drop-rows", "grayscale", "smaller+untrained", "half-size+untrained"),
-    *("random", "gumbel", "ste", "random+mae", "ste+mae", "ste+distil", "ste+mae+distil"),
+    *("random", "centre", "saliency", "gumbel", "ste", "ste+mae", "ste+distil"),
     *("merge", "prune", "merge+untrained", "prune+untrained"),
 )
 SHARED_BY_ALL = ("data_dir", "output_dir", "val_fraction")
@@ -25,7 +25,7 @@ def variant_changes(name: str, base: Settings, shape: Architecture, baseline_wei
         "half-size": {"image_size": max(1, shape.grid_size // 2) * shape.patch_size},
         "drop-rows": {"drop_rows_from": shape.image_size},
         "grayscale": {"grayscale": True},
-        **{router: {"router": router} for router in ("random", "gumbel", "ste")},
+        **{router: {"router": router} for router in ("random", "centre", *LEARNED_ROUTERS)},
         "mae": {"mae_weight": 1.0},
         "distil": {"router_epochs": 5, "teacher": base.training.teacher or str(baseline_weights)},
         "merge": {"merge_tokens": shape.usual_merge_tokens},

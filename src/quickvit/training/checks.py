@@ -14,7 +14,7 @@ FIXED_FOR_A_RUN = (
     *(field.name for field in fields(ModelSettings)),
     *("crop_fraction", "seed", "val_fraction", "linear_fit", "frozen_fraction"),
     *("grayscale", "drop_rows_from", "mae_weight", "router_epochs", "optimizer"),
-    *("minutes", "auto_tune", "layer_decay"),
+    *("minutes", "auto_tune", "layer_decay", "whiten_stem"),
 )
 
 

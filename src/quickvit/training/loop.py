@@ -19,7 +19,6 @@ from quickvit.training.meter import Meter
 from quickvit.training.objective import Objective
 from quickvit.training.optimizer import parameters_of, set_learning_rate, skip_step_unless_finite
 from quickvit.training.recorder import Recorder
-from quickvit.training.schedule import Schedule
 from quickvit.training.validation import Validator
 
 Update = Callable[[Batch, Any], tuple[Tensor, Tensor]]  # Updater.update, or something that runs it faster
@@ -66,28 +65,29 @@ class Updater:
 class Trainer:
     update: Update
     objective: Objective
-    schedule: Schedule
     validator: Validator
     recorder: Recorder
+    keep_time: Callable[[], None]  # may give the recorder a longer or a shorter schedule
 
     def fit(self) -> None:
         """Trains, and validates every val_every epochs. The recorder keeps best.pth and last.pth."""
-        schedule, progress = self.schedule, self.recorder.progress
+        progress = self.recorder.progress
         meter = Meter(progress, self.recorder.run.runtime.processes)
         with stop_requests() as stop:
-            while progress.epoch <= schedule.last_epoch:
+            while progress.epoch <= (schedule := self.recorder.schedule).last_epoch:
                 self.train_epoch(meter, stop)
                 lr = schedule.lr(schedule.updates_done(progress.epoch, progress.seen))
                 train_loss, speed = progress.loss_sum / progress.seen, progress.seen / progress.seconds
                 is_val_due = progress.epoch % schedule.settings.val_every == 0 or progress.epoch == schedule.last_epoch
                 val = self.validator.observe_val() if is_val_due else None
                 self.recorder.end_epoch(progress.epoch, train_loss, lr, speed, val)
+                self.keep_time()
         # --resume with fewer epochs can end a run between two validations.
         if progress.epoch - 1 > max((row["epoch"] for row in progress.history), default=0):
             self.recorder.keep_if_best(progress.epoch - 1, self.validator.observe_val())
 
     def train_epoch(self, meter: Meter, stop: Event) -> None:
-        schedule, recorder, data = self.schedule, self.recorder, self.validator.data
+        schedule, recorder, data = self.recorder.schedule, self.recorder, self.validator.data
         progress, settings, runtime = recorder.progress, recorder.run.settings, recorder.run.runtime
         loader = self.validator.loaders["train"]
         batches = epoch_batches(data.train, loader, settings, schedule, progress.epoch, progress.seen)

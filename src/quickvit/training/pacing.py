@@ -1,6 +1,7 @@
 """Fits a run's epochs to its minutes.
 
 The speed comes from a rehearsal: a few real updates with an lr of 0, after which nothing has changed.
+A machine's speed drifts, so the plan is looked at again after each epoch.
 """
 
 import math
@@ -23,6 +24,7 @@ from quickvit.training.schedule import Schedule
 
 TOO_FEW_MINUTES = "{:g} minutes are too few for these photos and this model, so the run will take longer."
 LATE_SHARE = 0.1
+DRIFT_SHARE = 0.01  # of the minutes: a run that will miss its time by less keeps its plan
 REHEARSED_SHARE, MAX_REHEARSAL_SECONDS = 0.025, 10.0  # of the minutes
 REHEARSED_BATCHES = 4
 
@@ -31,35 +33,64 @@ def seconds_left(minutes: float, started_at: float, processes: ProcessGroup) -> 
     return 60 * minutes - max(processes.gather(time.monotonic() - started_at))
 
 
-def pace(update: Update, recorder: Recorder) -> Schedule:
-    """The run's schedule. With minutes, its epochs are set here, once, and saved for --resume."""
-    run, schedule, progress = recorder.run, recorder.schedule, recorder.progress
-    minutes, processes = schedule.settings.minutes, run.runtime.processes
-    if not (minutes and schedule.total_updates) or progress.is_paced or progress.seen or progress.epoch > 1:
-        return schedule
-    update_seconds, set_up_seconds = _rehearse(update, recorder, minutes)
-    scoring_seconds = recorder.validator.seconds_a_photo
-    left = seconds_left(minutes, run.started_at, processes) - set_up_seconds
+class Pacer:
+    """With minutes, it sets the epochs of the recorder's schedule. A run that is resumed keeps those that it saved."""
 
-    def seconds_for(planned: Schedule) -> float:
-        return seconds_to_finish(recorder, planned, update_seconds, scoring_seconds)
+    def __init__(self, update: Update, recorder: Recorder) -> None:
+        self.recorder, self.processes = recorder, recorder.run.runtime.processes
+        schedule, progress = recorder.schedule, recorder.progress
+        is_settled = progress.is_paced or progress.seen or progress.epoch > 1 or not schedule.total_updates
+        self.minutes = 0.0 if is_settled else schedule.settings.minutes or 0.0
+        if not self.minutes:
+            return
+        self.update_seconds, set_up_seconds = _rehearse(update, recorder, self.minutes)
+        self.scoring_seconds = recorder.validator.seconds_a_photo
+        self.slowness = 1.0  # the time that work takes, over what the rehearsal predicts
+        left = self._seconds_left() - set_up_seconds
+        self._fit_to(left, least_updates=1)
+        if self._seconds_for(recorder.schedule) > left + LATE_SHARE * 60 * self.minutes:
+            notice(TOO_FEW_MINUTES.format(self.minutes))
+        progress.is_paced = True
+        recorder.save_last()
+        self.began_with, self.predicted = self._seconds_left(), 0.0
+        self.predicted_left = self._seconds_for(recorder.schedule)
 
-    schedule = processes.from_main(lambda: _longest_within(left, recorder.schedule, seconds_for))
-    if seconds_for(schedule) > left + LATE_SHARE * 60 * minutes:
-        notice(TOO_FEW_MINUTES.format(minutes))
-    settings = run.settings.settled({"epochs": schedule.settings.epochs})
-    recorder.run, recorder.schedule, progress.is_paced = replace(run, settings=settings), schedule, True
-    recorder.save_last()
-    return schedule
+    def keep_time(self) -> None:
+        """Call it between epochs. At most half of the rest is cut at once, so that the lr still has time to fall."""
+        schedule, progress = self.recorder.schedule, self.recorder.progress
+        if not self.minutes or progress.epoch > schedule.last_epoch:
+            return
+        left, needed = self._seconds_left(), self._seconds_for(schedule)
+        self.predicted += max(self.predicted_left - needed, min(self.update_seconds.values()))  # for the work so far
+        self.slowness = (self.began_with - left) / self.predicted
+        if any(self.processes.any(abs(needed * self.slowness - left) > DRIFT_SHARE * 60 * self.minutes)):
+            self._fit_to(left, math.ceil((schedule.updates_done(progress.epoch, 0) + schedule.total_updates) / 2))
+        self.predicted_left = self._seconds_for(self.recorder.schedule)
+
+    def _seconds_left(self) -> float:
+        return seconds_left(self.minutes, self.recorder.run.started_at, self.processes)
+
+    def _seconds_for(self, schedule: Schedule) -> float:
+        return seconds_to_finish(self.recorder, schedule, self.update_seconds, self.scoring_seconds)
+
+    def _fit_to(self, seconds: float, least_updates: int) -> None:
+        recorder = self.recorder
+        recorder.schedule = self.processes.from_main(
+            lambda: _longest_within(seconds / self.slowness, recorder.schedule, self._seconds_for, least_updates)
+        )
+        settings = recorder.run.settings.settled({"epochs": recorder.schedule.settings.epochs})
+        recorder.run = replace(recorder.run, settings=settings)
 
 
-def _longest_within(seconds: float, schedule: Schedule, seconds_for: Callable[[Schedule], float]) -> Schedule:
+def _longest_within(
+    seconds: float, schedule: Schedule, seconds_for: Callable[[Schedule], float], least_updates: int
+) -> Schedule:
     def with_updates(count: int) -> Schedule:
         digits = len(str(schedule.updates_per_epoch))  # enough to tell one update from the next
         epochs = round(count / schedule.updates_per_epoch, digits)
         return replace(schedule, settings=replace(schedule.settings, epochs=epochs))
 
-    low, high = 1, 2**31
+    low, high = least_updates, 2**31
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if seconds_for(with_updates(middle)) <= seconds else (low, middle)

@@ -86,13 +86,14 @@ def load_data(run: Run, image_size: int, start: Checkpoint | None) -> Datasets:
 
 
 def choosing_the_flip(settings: Settings, data: Datasets) -> Settings:
-    if settings.view.flip is not None or not settings.training.epochs:
-        return settings
-    if not (pair := mirrored_classes(data.train.photos, data.train.strata)):
-        return settings
-    first, second = ([*data.classes, "no label"][label] for label in pair)
-    notice(f"Classes {first} and {second} look like mirror images of each other, so training does not flip photos.")
-    return settings.settled({"flip": False})
+    is_open = settings.view.flip is None and (settings.training.epochs or settings.model.mirror_view)
+    if is_open and (pair := mirrored_classes(data.train.photos, data.train.strata)):
+        first, second = ([*data.classes, "no label"][label] for label in pair)
+        notice(f"Classes {first} and {second} look like mirror images of each other, so training does not flip photos.")
+        settings = settings.settled({"flip": False})
+    if settings.view.flip is False and settings.model.mirror_view:
+        return settings.settled({"mirror_view": False})
+    return settings
 
 
 def choose_preprocessing(

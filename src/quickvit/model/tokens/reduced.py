@@ -17,12 +17,16 @@ class ReducedViT(VisionTransformer):
         self.router = make_router(architecture)
 
     def features(self, images: Tensor, watch: Watch = unwatched) -> Tensor:
-        tokens = self.embed(images)
+        tokens, gates = self.embed(images), None
         if self.router:
-            tokens, _ = self.router(tokens)
-        if not self.architecture.merges_or_prunes:
+            tokens, _, gates = self.router(tokens)
+        return self.features_of(tokens, gates, watch)
+
+    def features_of(self, tokens: Tensor, gates: Tensor | None, watch: Watch) -> Tensor:
+        """From the tokens that enter the first block. A gate counts as its token's size."""
+        if gates is None and not self.architecture.merges_or_prunes:
             return self.pool(self.encode(tokens, watch))
-        for index, trace in enumerate(reduce_tokens(self.blocks, tokens, self.architecture)):
+        for index, trace in enumerate(reduce_tokens(self.blocks, tokens, self.architecture, gates)):
             tokens, sizes = trace.tokens, trace.sizes
             watch(index, tokens)
         if self.architecture.reads_cls:

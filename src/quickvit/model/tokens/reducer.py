@@ -23,12 +23,16 @@ class BlockTrace(NamedTuple):
     sizes: Tensor | None  # of those tokens
 
 
-def reduce_tokens(blocks: Iterable[Any], tokens: Tensor, architecture: Architecture) -> Iterator[BlockTrace]:
-    """Runs all the blocks, with the merging or pruning that the architecture asks for, if any."""
+def reduce_tokens(
+    blocks: Iterable[Any], tokens: Tensor, architecture: Architecture, sizes: Tensor | None = None
+) -> Iterator[BlockTrace]:
+    """Runs all the blocks, with the merging or pruning that the architecture asks for, if any.
+
+    `sizes` is [B, N]: how many patches each token stands for.
+    """
     counts, prefix = architecture.token_counts_from(tokens.shape[1]), architecture.prefix_tokens
     removals = [before - after for before, after in pairwise(counts)] + [0]
-    sizes: Tensor | None = None  # [B, N]: how many patches each merged token stands for
-    mask: Tensor | None = None
+    mask = None if sizes is None else sizes.log()[:, None, None].to(tokens.dtype)
     for index, (block, removed) in enumerate(zip(blocks, removals, strict=True)):
         tokens, queries, keys = block.attend(tokens, index == len(counts) - 1 and architecture.reads_cls, mask)
         reduction: Merging | Pruning | None = None
@@ -41,6 +45,7 @@ def reduce_tokens(blocks: Iterable[Any], tokens: Tensor, architecture: Architect
             attention = (asking @ keys.mT / keys.shape[3] ** 0.5).float().softmax(dim=-1)  # [B, H, 1, N]
             staying = tokens.shape[1] - removed - prefix - 1
             reduction = plan_pruning(attention.mean(dim=(1, 2)).detach(), staying, prefix)
+            sizes = mask = None  # a router's gates no longer line up with the tokens
         tokens = block.feed_forward(reduction.apply(tokens) if reduction else tokens)
         yield BlockTrace(queries, keys, mask, reduction, tokens, sizes)
         if sizes is not None:  # a token that stands for three patches gets the attention that the three would have had
