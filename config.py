@@ -74,9 +74,7 @@ layer_decay = 1.0  # each block's lr is this share of the next one's, so that th
 patch_dropout = 0.0  # share of each training photo's patches that the trained blocks skip, which saves time
 
 # ---- Fewer patches (docs/faster.md)
-router = (
-    None  # keep only some patches: "saliency" learns which; the others are "ste", "gumbel", "random", "centre"
-)
+router = None  # keep only some patches: "saliency" learns which; the others are "ste", "gumbel", "random", "centre"
 keep_ratio = 0.5  # share of the patches that a router keeps
 router_lr = 3e-4  # the router and the MAE decoder start from nothing, so they have their own peak lr
 mae_weight = 0.0  # weight of a second loss, for redrawing the dropped patches; 1.0 is usual, and it falls to a tenth

@@ -23,6 +23,8 @@ from quickvit.training.execution import Execution
 
 pytestmark = pytest.mark.usefixtures("no_report")
 VARIANTS = {
+    "saliency": {"router": "saliency", "mae_weight": 1},
+    "centre": {"router": "centre"},
     "gumbel": {"router": "gumbel", "keep_ratio": 0.25},
     "random": {"router": "random", "mae_weight": 1, "grayscale": True},
     "ste": {"router": "ste", "mae_weight": 1, "router_epochs": 2, "image_size": 12, "drop_rows_from": 20},

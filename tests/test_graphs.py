@@ -93,6 +93,7 @@ RECIPES = {
     "bf16": {"precision": "bf16"},
     "dropout": {"dropout": 0.1, "drop_path": 0.2, "patch_dropout": 0.25},
     "mae": {"router": "gumbel", "mae_weight": 1},
+    "saliency": {"router": "saliency"},
     "merge": {"merge_tokens": 4, "depth": 3},
     "prune": {"prune_keep": 0.5, "depth": 3},
 }

@@ -98,7 +98,8 @@ def test_every_run_says_how_long_it_will_take(clone, data, clock):
 
 
 @pytest.mark.parametrize("recipe", [{"dropout": 0.1}, SPEEDRUN], ids=["plain", "growing"])
-def test_the_rehearsal_leaves_no_trace(clone, data, clock, recipe):
+def test_the_rehearsal_leaves_no_trace(clone, data, clock, recipe, monkeypatch):
+    monkeypatch.setattr("quickvit.training.pacing.DRIFT_SHARE", 1)  # so that the first plan stands
     said = clone.train(output_dir="rehearsed", minutes=0.3, **recipe).err
     clone.train(epochs=re.search(r"for ([\d.]+) epochs", said)[1], **recipe)
     torch.testing.assert_close(weights_in("weights/last.pth"), weights_in("rehearsed/last.pth"), atol=0, rtol=0)

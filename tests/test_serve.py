@@ -166,15 +166,16 @@ def test_photos_that_wait_together_share_a_batch_and_a_failure_ends_only_its_own
         batcher, pixels = Batcher(classifier), np.zeros((16, 16, 3), np.uint8)
         first = asyncio.create_task(batcher.predict(pixels, "first"))
         await asyncio.to_thread(wait_until, lambda: sizes)
-        others = [asyncio.create_task(batcher.predict(pixels, name)) for name in "abc"]
+        others = [asyncio.create_task(batcher.predict(pixels, name)) for name in "abcde"]
         await asyncio.sleep(0)
         others[1].cancel()
         may_go_on.set()
         return await asyncio.gather(first, *others, return_exceptions=True)
 
     monkeypatch.setattr(classifier, "predict_pixels", spy)
-    failure, a, _, c = asyncio.run(requests())
-    assert sizes == [1, 3] and isinstance(failure, ZeroDivisionError) and (a.path, c.path) == ("a", "c")
+    failure, a, _, c, _, e = asyncio.run(requests())
+    assert sizes == [1, 4, 1] and isinstance(failure, ZeroDivisionError)
+    assert (a.path, c.path, e.path) == ("a", "c", "e")
 
 
 def test_the_command_names_a_taken_port_and_warns_beyond_loopback(clone, trained, server, monkeypatch):

@@ -116,6 +116,7 @@ def test_the_preset_learns_and_its_model_goes_everywhere(clone, data):
     assert clone.run("tools", "export").status == 0
     np.testing.assert_allclose(probabilities("weights/model.onnx", photos), expected, atol=1e-4)
     clone.train(pretrained="weights/best.pth", patch_size=None, embed_dim=None, num_heads=None, epochs=0, image_size=32)
+    assert Checkpoint.load(Path("weights/best.pth")).architecture.mirror_view
     assert probabilities("weights/best.pth", photos).argmax(axis=1).tolist() == expected.argmax(axis=1).tolist()
 
 

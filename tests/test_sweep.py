@@ -28,7 +28,7 @@ def test_the_table_says_what_each_checkpoint_really_scores(clone):
     table = rows()
     assert list(table) == ["baseline", *DEFAULT_VARIANTS]
     assert outcome.out == Path("weights/sweep/sweep.md").read_text()
-    assert "ste+mae+distil" in Path("weights/sweep/sweep.svg").read_text()
+    assert "ste+distil" in Path("weights/sweep/sweep.svg").read_text()
     for name, row in table.items():
         answers = clone.run("infer", "data/test", "--json", weights=f"weights/sweep/{name}/best.pth").records
         accuracy = np.mean([answer["label"] == Path(answer["path"]).parent.name for answer in answers])

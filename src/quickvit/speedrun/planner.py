@@ -33,8 +33,8 @@ class Size(NamedTuple):
 
 SIZES = (
     Size(64, 128, 6, 0),
-    Size(96, 128, 6, 80_000),
-    Size(128, 128, 6, 250_000),
+    Size(96, 128, 6, 35_000),
+    Size(128, 128, 6, 150_000),
     Size(128, 192, 6, 800_000),
     Size(160, 192, 8, 1_000_000),
     Size(192, 192, 11, 1_500_000),
@@ -42,6 +42,7 @@ SIZES = (
 HEAD_DIM = 32
 ENOUGH_EPOCHS = 100  # on few photos, a larger model is taken as soon as it gets this many
 PASSES_A_VIEW = 3  # forward and backward, with the optimiser, less what small images save
+VIEWS_FOR_A_LARGE_BATCH = 30_000  # Muon costs the same for any batch: a third of an update of 64 small images
 MEASURED_PHOTOS = 16
 VALIDATIONS = 4
 SIZE_SETTINGS = ("model", "image_size", "grid_size", "stem", "patch_size", "embed_dim", "depth", "num_heads")
@@ -82,16 +83,17 @@ def largest_within(budget: float, preset: Architecture, photos: int, native_side
 
 def recipe_for(views: float, image_size: int, photos: int, processes: int) -> dict[str, Any]:
     """The more often each photo is seen, the more its views must differ."""
-    epochs = views / photos
+    epochs, is_batch_large = views / photos, views > VIEWS_FOR_A_LARGE_BATCH
 
     def by_epochs(short: float, long: float) -> float:
-        return round(float(np.interp(epochs, [10, 30], [short, long])), 2)
+        return round(float(np.interp(epochs, [10, 30], [short, long])), 4)
 
     return {
         "min_crop_area": by_epochs(0.5, 0.25),
         "jitter": by_epochs(0.0, 0.2),
         "start_scale": 0.5 if image_size >= 96 else 0.7,
-        "batch_size": max(1, (128 if views > 300_000 else 64) // processes),
+        "batch_size": max(1, (128 if is_batch_large else 64) // processes),
+        "lr": by_epochs(5e-3 if is_batch_large else 3e-3, 3e-3),
         "val_every": max(1, round(epochs / VALIDATIONS)),
     }
 

@@ -32,8 +32,8 @@ from quickvit.training.start import datasets_for, keeping_the_view
 from quickvit.transfer.planner import plan_fine_tuning
 
 FREE_TO_CHANGE = (*(field.name for field in fields(RunSettings)), "cache_dir", "cache_gb", "workers")
-# The variants that drop patches could not have the first two, and all must share one recipe.
-SHARED_RECIPE = {"patch_dropout": 0.0, "start_scale": 1.0, "auto_tune": False}
+# The variants that drop patches could not have the first three, and all must share one recipe.
+SHARED_RECIPE = {"patch_dropout": 0.0, "start_scale": 1.0, "mirror_view": False, "auto_tune": False}
 
 
 def run_sweep(args: argparse.Namespace) -> None:

@@ -46,6 +46,8 @@ def keeping_the_view(settings: Settings, start: Checkpoint | None) -> Settings:
     if not is_named("image_size", "grid_size", "drop_rows_from"):
         kept |= {"image_size": learned.image_size, "drop_rows_from": learned.shrink_from if learned.drop_rows else None}
     kept |= {name: getattr(learned, name) for name in ("crop_fraction", "grayscale") if not is_named(name)}
+    if start.architecture.mirror_view and not is_named("mirror_view"):
+        kept["mirror_view"] = True
     return settings.settled(kept)
 
 
