@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from copy import deepcopy
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -75,7 +76,7 @@ def make_model(args: argparse.Namespace, classes: int, images: Tensor) -> nn.Mod
 
 def make_optimizer(peer: str, model: nn.Module, lr: float) -> torch.optim.Optimizer:
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [weight for weight in trained if weight.dim() == 4], "muon": peer == "cnn"},
         {"params": [weight for weight in trained if weight.dim() == 2]},
         {"params": [weight for weight in trained if weight.dim() not in (2, 4)], "weight_decay": 0.0},

@@ -15,7 +15,7 @@ from support import snapshot, split_in, textured, write_set
 from quickvit.audit.out_of_fold import PENALTY, Ridge, judge
 from quickvit.messages import UserError
 
-HOSTILE = "=<img src=x onerror=alert(1)>" if os.name == "posix" else "=&lt;1"  # Windows allows no < in a name
+HOSTILE = "=<img src=x onerror=alert(1)>" if os.name == "posix" else "=a&b"  # Windows allows no < in a name
 
 
 def rows_of(path="weights/audit.csv"):

@@ -110,7 +110,7 @@ def hub(monkeypatch, tmp_path):
             "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HUB_CACHE": str(tmp_path / "hub"),
             "HF_HUB_OFFLINE": False,
-            "HF_HUB_ETAG_TIMEOUT": 10,
+            "HF_HUB_DISABLE_SYMLINKS": os.name != "posix",  # Wine says that it has made one, and has not
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
             "HF_HUB_DISABLE_TELEMETRY": True,
         }.items():
@@ -146,7 +146,7 @@ def test_a_passing_failure_of_the_hub_is_retried(hub, status):
 
 def test_a_hub_model_with_no_weights_or_no_place_to_go(clone, hub):
     Path("hub").touch()
-    clone.run("train", pretrained="some/model").fails_with("Not a directory", "HF_HUB_CACHE")
+    clone.run("train", pretrained="some/model").fails_with("set HF_HUB_CACHE")
     for file in ("hub", "model/model.safetensors", "model/pytorch_model.bin"):
         os.remove(file)
     clone.run("train", pretrained="some/model").fails_with("holds no model.safetensors or pytorch_model.bin")

@@ -9,6 +9,7 @@ from support import REPO, losses, photo, probabilities
 
 from quickvit.checkpoint import Checkpoint
 from quickvit.settings import load_settings
+from quickvit.training.state import TrainingState
 
 RELEASED = REPO / "tests/released"
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
@@ -26,6 +27,12 @@ def test_a_released_run_resumes_from_the_middle_of_an_epoch(clone, data):
     defaults_then = {"positions": "waves", "position_std": 0.2, "router_lr": 3e-4, "val_fraction": 0.1}
     clone.train("--resume", **defaults_then)
     assert losses("weights") == pytest.approx(EXPECTED["resumed losses"], abs=1e-3)
+
+
+def test_a_released_run_that_resumes_with_its_preset_does_not_gain_the_presets_new_parts(clone):
+    overrides = TrainingState.of(Checkpoint.load(RELEASED / "last.pth")).overrides
+    settings = load_settings(clone.folder / "config.py", "speedrun", resumed=overrides)
+    assert not (settings.training.whiten_stem or settings.model.mirror_view)
 
 
 def test_the_released_config_loads_and_keeps_its_centre_crop():

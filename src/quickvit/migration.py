@@ -10,6 +10,8 @@ from quickvit.data.seen import SeenPhotos
 
 # Their defaults have changed since, and a run must go on with the values that it began with.
 PINNED_SETTINGS = ("crop_fraction", "flip", "image_size", "grid_size")
+# Presets have gained these since. They would change what is trained, if the run were resumed with its --preset.
+LATER_SETTINGS = {"whiten_stem": False, "mirror_view": False, "layer_decay": 1.0, "balanced_loss": False}
 
 
 def from_version_1(contents: dict[str, Any]) -> dict[str, Any]:
@@ -21,7 +23,8 @@ def from_version_1(contents: dict[str, Any]) -> dict[str, Any]:
         seen = replace(seen, checksums=checksums, checksum_side=view.decoded_side, checksum_range=value_range)
         upgraded["seen"] = seen.text
         pinned = {name: training["settings"][name] for name in PINNED_SETTINGS}
-        training["overrides"] = training["overrides"] | {"copy": training["overrides"]["copy"] | pinned}
+        before = training["overrides"]
+        training["overrides"] = before | {"copy": before["copy"] | pinned, "chosen": before["chosen"] | LATER_SETTINGS}
         training["progress"] = training["progress"] | {"in_name_order": True}
         upgraded["training"] = training | {"data": None}  # its signature was of the files' names
     return upgraded

@@ -68,7 +68,7 @@ def _explain(hub: ModuleType, name: str, error: BaseException) -> str:
         why = f"the server is failing ({status}). Try again later, {OTHER_WAYS}"
     elif isinstance(error, hub.errors.OfflineModeIsEnabled):
         why = "HF_HUB_OFFLINE is set. Unset it, or copy the model's folder here and name that."
-    elif isinstance(error, OSError) and error.errno in REMEDIES:
+    elif isinstance(error, OSError) and (error.errno in REMEDIES or error.filename):
         why = f"{error.strerror} in {hub.constants.HF_HUB_CACHE}. Fix that, or set HF_HUB_CACHE to another folder."
     else:
         why = f"{type(error).__name__}. Check the network, {OTHER_WAYS}"

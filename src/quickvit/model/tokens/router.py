@@ -59,7 +59,7 @@ class SaliencyGates(torch.autograd.Function):
         return torch.ones_like(scores)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         saliency, (scores,) = gradient.abs(), ctx.saved_tensors
         return scores.softmax(dim=1) * saliency.sum(dim=1, keepdim=True) - saliency  # a cross-entropy's gradient
 
