@@ -62,7 +62,7 @@ dropout = 0.0  # on the embeddings, the attention weights and the MLP
 drop_path = 0.0  # chance that a photo skips a branch of the last block; earlier blocks skip less
 
 # ---- From scratch, quickly (docs/training.md)
-auto_size = False  # with minutes: choose the image size, the model's size and the augmentation, except what you name
+auto_size = False  # with minutes: choose the sizes, the augmentation and Muon's lr, except those that a flag sets
 whiten_stem = False  # work a conv stem's first layer out from the photos, and do not train it
 mirror_view = False  # also run each photo's mirror image, in inference: more accurate, and half as fast
 

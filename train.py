@@ -56,7 +56,7 @@ def main(argv: list[str] | None = None) -> None:
 
         # 3. Photos: found, checked, decoded once and cached. The folders, or a table, give the classes.
         data = load_data(run, architecture.image_size, start)
-        run = replace(run, settings=choosing_the_flip(run.settings, data))
+        run = replace(run, settings=choosing_the_flip(run, data))
         settings, training = run.settings, run.settings.training
         architecture = replace(architecture, mirror_view=settings.model.mirror_view)  # it is off if the flip is
         preprocessing = choose_preprocessing(architecture, data, settings, start)

@@ -126,7 +126,9 @@ def main() -> None:
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, help="for its rivals; by default, speedrun's")
     parser.add_argument("--seeds", type=int, default=3, help="for speedrun; the others have one")
     parser.add_argument("--tuning-epochs", type=int, default=2, help="for each lr that a peer tries")
+    parser.add_argument("--lr", nargs="*", default=[], metavar="PEER=LR", help="from an earlier search, not repeated")
     args = parser.parse_args()
+    known_lrs = {name: float(lr) for name, lr in (pair.split("=") for pair in args.lr)}
 
     given = {name: value for name in SHAPE if (value := getattr(args, name))}
     shape = choose_architecture(load_settings(REPO / "config.py", "speedrun", flags=given).model, None)
@@ -138,7 +140,7 @@ def main() -> None:
         flags |= {key: getattr(shape, key) for key in SHAPE if name not in ("speedrun", "release")}
         if name in PEERS:
             flags["batch_size"] = 64
-            flags["lr"] = best_lr(name, flags | {"epochs": args.tuning_epochs}, args.out)
+            flags["lr"] = known_lrs.get(name) or best_lr(name, flags | {"epochs": args.tuning_epochs}, args.out)
         flags["minutes" if name == "speedrun" else "epochs"] = length
         curves[name] = [
             run_once(name, flags | {"seed": seed}, args.out / f"{name}-{seed}")

@@ -21,6 +21,7 @@ from quickvit.processes import ProcessGroup
 from quickvit.runtime import Runtime
 from quickvit.settings import load_settings
 from quickvit.speedrun.planner import SIZES, largest_within, recipe_for
+from quickvit.speedrun.whitening import whitening_filters
 from quickvit.sweep.variants import variant_changes
 from quickvit.training.muon import MuonBesideAdamW, orthogonalise
 from quickvit.training.optimizer import make_optimizer
@@ -132,6 +133,12 @@ def test_the_whitened_stem_decorrelates_the_pixels_and_is_not_trained(clone, dat
     pixels = torch.tensor(np.stack([last.preprocessing.view.pixels(path) for path in data.glob("train/*/*")]))
     outputs = F.conv2d(Normalise(last.preprocessing)(channels_first(pixels)), firsts[0][::2])
     np.testing.assert_allclose(np.cov(outputs.transpose(0, 1).flatten(1)), np.eye(8), atol=0.15)
+
+
+def test_whitening_on_grey_photos_does_not_blow_up_a_tint():
+    filters = whitening_filters(torch.randn(20, 1, 30, 30).expand(-1, 3, -1, -1), 3)
+    tint = torch.tensor([1.0, 0, -1]).view(1, 3, 1, 1).expand(-1, -1, 3, 3)
+    assert filters[:9].flatten(1).any(dim=1).all() and F.conv2d(tint, filters).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize("patch_dropout", [0, 0.5])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support import snapshot, write, write_set
 
+from quickvit.checkpoint import Checkpoint
 from quickvit.metrics.intervals import change_interval
 from quickvit.sweep.table import native_size_warning
 from quickvit.sweep.variants import DEFAULT_VARIANTS
@@ -18,6 +19,12 @@ pytestmark = pytest.mark.usefixtures("no_report", "quick_timing")
 def rows():
     with open("weights/sweep/sweep.csv", encoding="utf-8-sig", newline="") as file:
         return {row["variant"]: row for row in csv.DictReader(file)}
+
+
+def test_a_sweep_from_a_model_with_a_mirror_view_compares_single_views(clone, data):
+    clone.train(mirror_view=True, output_dir="first", epochs=1)
+    assert clone.run("tools", "sweep", "--variants", "centre", pretrained="first/best.pth", epochs=1).status == 0
+    assert not Checkpoint.load(Path("weights/sweep/baseline/best.pth")).architecture.mirror_view
 
 
 def test_the_table_says_what_each_checkpoint_really_scores(clone):

@@ -65,8 +65,12 @@ def plan_from_scratch(settings: Settings, runtime: Runtime, started_at: float) -
         shape = largest_within(budget, shape, photos, native_side)
         values = {name: getattr(shape, name) for name in ("image_size", "embed_dim", "depth", "num_heads")}
     values |= recipe_for(budget / _cost(shape), shape.image_size, photos, runtime.processes.size)
-    notice(f"Plan: {shape.image_size} px, {shape.depth} blocks of width {shape.embed_dim}.")
-    return settings.settled({name: value for name, value in values.items() if name not in named})
+    if "batch_size" in named or settings.training.optimizer != "muon":  # the lr was measured with these two
+        del values["lr"]
+    values = {name: value for name, value in values.items() if name not in named}
+    flags = (f"--{name.replace('_', '-')} {value}" for name, value in values.items())
+    notice(f"Plan: {' '.join(flags)}")
+    return settings.settled(values)
 
 
 def largest_within(budget: float, preset: Architecture, photos: int, native_side: float) -> Architecture:

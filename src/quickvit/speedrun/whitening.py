@@ -16,7 +16,7 @@ from quickvit.model.stem import ConvStem
 from quickvit.model.vit import VisionTransformer
 
 SAMPLED_PIXELS = 2_000_000
-MIN_VARIANCE = 5e-4  # added to each, or a direction that holds only noise would be blown up
+MIN_VARIANCE = 5e-4  # a direction with less holds only noise, as colour does in grey photos, and is left out
 FIRST_STAGE = 3  # layers: the convolution, its norm and its GELU
 
 
@@ -24,7 +24,8 @@ def whitening_filters(images: Tensor, size: int) -> Tensor:
     """[3 * size * size, 3, size, size]: the squares' principal directions, largest first, scaled to variance 1."""
     squares = F.unfold(F.pad(images, [size // 2] * 4, "replicate"), size, stride=size).mT.flatten(0, 1).double()
     variances, directions = torch.linalg.eigh(squares.T @ squares / len(squares))
-    return (directions / (variances + MIN_VARIANCE).sqrt()).T.flip(0).reshape(-1, 3, size, size).float()
+    gains = (variances > MIN_VARIANCE) / (variances + MIN_VARIANCE).sqrt()
+    return (directions * gains).T.flip(0).reshape(-1, 3, size, size).float()
 
 
 @torch.no_grad()

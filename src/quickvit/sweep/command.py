@@ -164,6 +164,7 @@ def _train(script: Path, settings: Settings) -> None:
     lines = [f"{name} = {value!r}\n" for name, value in settings.flat().items()] + ["presets = {}\n"]
     write_text(folder / "settings.py", "".join(lines))  # for `train.py --config`, here and by hand
     argv = ["--config", str(folder / "settings.py")] + ["--resume"] * (folder / "last.pth").exists()
+    argv += ["--mirror-view", str(settings.model.mirror_view)]  # only a flag outranks a pretrained best.pth's own
     try:
         with redirect_stdout(sys.stderr):
             runpy.run_path(str(script))["main"](argv)

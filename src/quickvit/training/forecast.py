@@ -57,6 +57,9 @@ class Forecast:
         by_size = {size: seconds * (size / image_size) ** 2 for size in schedule.image_sizes}
         scoring = by_size[schedule.image_sizes[-1]] / min(schedule.update_size, schedule.photos) / 3
         left = seconds_to_finish(self.recorder, schedule, by_size, scoring)
+        run, minutes = self.recorder.run, schedule.settings.minutes
+        if minutes and not run.resumed and (allowed := 60 * minutes - (time.monotonic() - run.started_at)) > 0:
+            left = allowed  # the epochs will be made to fit
         notice(f"This should take about {spoken(left)} more, for {schedule.settings.epochs:g} epochs.")
 
 

@@ -43,10 +43,10 @@ class Pacer:
         self.minutes = 0.0 if is_settled else schedule.settings.minutes or 0.0
         if not self.minutes:
             return
-        self.update_seconds, set_up_seconds = _rehearse(update, recorder, self.minutes)
+        self.update_seconds, self.set_up_seconds = _rehearse(update, recorder, self.minutes)
         self.scoring_seconds = recorder.validator.seconds_a_photo
         self.slowness = 1.0  # the time that work takes, over what the rehearsal predicts
-        left = self._seconds_left() - set_up_seconds
+        left = self._seconds_left()
         self._fit_to(left, least_updates=1)
         if self._seconds_for(recorder.schedule) > left + LATE_SHARE * 60 * self.minutes:
             notice(TOO_FEW_MINUTES.format(self.minutes))
@@ -71,7 +71,10 @@ class Pacer:
         return seconds_left(self.minutes, self.recorder.run.started_at, self.processes)
 
     def _seconds_for(self, schedule: Schedule) -> float:
-        return seconds_to_finish(self.recorder, schedule, self.update_seconds, self.scoring_seconds)
+        done = schedule.updates_done(self.recorder.progress.epoch, 0)
+        size_now = schedule.image_size(max(0, done - 1))
+        setting_up = sum(seconds for size, seconds in self.set_up_seconds.items() if size > size_now)
+        return setting_up + seconds_to_finish(self.recorder, schedule, self.update_seconds, self.scoring_seconds)
 
     def _fit_to(self, seconds: float, least_updates: int) -> None:
         recorder = self.recorder
@@ -97,8 +100,8 @@ def _longest_within(
     return with_updates(low)
 
 
-def _rehearse(update: Update, recorder: Recorder, minutes: float) -> tuple[dict[int, float], float]:
-    """The mean seconds of an update at each image size, and of setting up the sizes after the first."""
+def _rehearse(update: Update, recorder: Recorder, minutes: float) -> tuple[dict[int, float], dict[int, float]]:
+    """The mean seconds of an update at each image size, and of setting that size up, which may mean compiling."""
     schedule, processes = recorder.schedule, recorder.run.runtime.processes
     sizes = sorted(set(schedule.image_sizes), reverse=True)  # training goes straight on with the smallest
     allowed = min(60 * minutes * REHEARSED_SHARE, MAX_REHEARSAL_SECONDS) / len(sizes)
@@ -112,11 +115,11 @@ def _rehearse(update: Update, recorder: Recorder, minutes: float) -> tuple[dict[
             _seconds(lambda: [update(batch, 0.0) for batch in islice(batches, count)][-1][0].item(), processes) / count
         )
 
-    update_seconds, set_up_seconds = {}, 0.0
+    update_seconds, set_up_seconds = {}, {}
     with _leaving_no_trace(recorder):
         for size in sizes:
             batches = cycle(replace(batch, image_size=size) for batch in whole)
-            set_up_seconds += timed(batches, 1) * (size != sizes[-1])
+            set_up_seconds[size] = timed(batches, 1)
             update_seconds[size] = timed(batches, 1)
             if count := round(allowed / 3 / update_seconds[size]):
                 update_seconds[size] = statistics.median(timed(batches, count) for _ in range(3))

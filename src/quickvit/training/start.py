@@ -87,13 +87,15 @@ def load_data(run: Run, image_size: int, start: Checkpoint | None) -> Datasets:
     return data
 
 
-def choosing_the_flip(settings: Settings, data: Datasets) -> Settings:
+def choosing_the_flip(run: Run, data: Datasets) -> Settings:
+    settings = run.settings
     is_open = settings.view.flip is None and (settings.training.epochs or settings.model.mirror_view)
     if is_open and (pair := mirrored_classes(data.train.photos, data.train.strata)):
         first, second = ([*data.classes, "no label"][label] for label in pair)
         notice(f"Classes {first} and {second} look like mirror images of each other, so training does not flip photos.")
         settings = settings.settled({"flip": False})
-    if settings.view.flip is False and settings.model.mirror_view:
+    if settings.view.flip is False and settings.model.mirror_view and not run.resumed:
+        notice("mirror_view is off, since these photos must not be flipped.")
         return settings.settled({"mirror_view": False})
     return settings
 
