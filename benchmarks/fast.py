@@ -1,139 +1,172 @@
-"""Scores and times an accelerated model beside its original and its rivals, in one run, on the same test photos."""
+"""Accuracy against latency on a CPU: `finetune`, what `accelerate` makes of it, and fine-tuned mobile CNNs.
+
+Models and test answers are kept in --out, and what is there is not made again. The timings are always new, and the
+models take turns at them. A peer's are those of ONNX Runtime or OpenVINO, whichever is faster.
+"""
 
 import argparse
 import json
-import tempfile
+import statistics
 import time
-from collections import defaultdict
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-from harness import REPO, print_table, run_python
+from harness import REPO, as_flags, print_table, run_python
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
+from peer_mobile import mobile_engines
+from transfer import PEERS, balanced_accuracies, link_split, run_peer
 
-from infer import take_turns, untrained
-from quickvit.analysis.speed import batch_sizes_to_try, photos_per_second, seconds_a_photo
-from quickvit.analysis.tradeoff import Point, with_interval, write_plot
-from quickvit.checkpoint import Checkpoint
+from quickvit import Classifier
 from quickvit.data.loader import in_batches
-from quickvit.inference.cascade import margin, open_engine
-from quickvit.inference.engine import Engine
-from quickvit.inference.onnx import OnnxEngine
-from quickvit.inference.pytorch import TorchEngine
-from quickvit.metrics.intervals import change_interval, wilson_interval
 
-TURN_PHOTOS = 128
-BASE, BASE_PHOTOS = "ViT-B/16", 16  # it is only timed, so a part of each turn will do
-CURVE_SHARES = (0.0, 0.05, 0.1, 0.2, 0.4)  # of the photos that get the second stage
-SWEEP_FAMILIES = {"smaller": "fewer pixels", "half-size": "fewer pixels", "merge": "merging", "prune": "pruning"}
+OURS = ORIGINAL, FAST, INT8 = "best.pth", "fast.pth", "fast-int8.onnx"
+MOBILE = ("mobilenet", "efficientnet")
+FOLDER_PHOTOS, SINGLE_PHOTOS, ROUNDS = 128, 32, 2
+ORIGINAL_SHARE = 4  # it is slow, and takes the same time for every photo, so it is timed on one in this many
 
 
-def labelled_pixels(paths: list[Path], model: Checkpoint) -> tuple[np.ndarray, np.ndarray]:
-    labels = np.array([model.classes.index(path.parent.name) for path in paths])
-    return np.stack([model.preprocessing.view.pixels(path) for path in paths]), labels
+@dataclass(frozen=True)
+class Figures:
+    accuracy: np.ndarray  # balanced, in percent; and then with the photos resampled
+    one_photo: float  # milliseconds a photo, from its file
+    folder: float
+    model_alone: float  # in batches, from pixels
 
 
-def run_all(engine: Engine, pixels: np.ndarray) -> np.ndarray:
-    return np.concatenate([engine(batch).probabilities for batch in in_batches(pixels, engine.batch_size)])
+def prepare(folder: Path, run: Path, max_loss: float) -> None:
+    if not (run / ORIGINAL).exists():
+        run_python(REPO / "train.py", "--preset", "finetune", "--data-dir", folder / "train", "--output-dir", run)
+    if not (log := run / "accelerate.txt").exists():
+        flags = as_flags({"weights": run / ORIGINAL, "max_loss": max_loss})
+        done = run_python(REPO / "tools.py", "accelerate", *flags, may_say="nothing was written")
+        log.write_text(f"{done.errors}{done.output}It took {done.seconds:.0f} s.\n")
 
 
-def at_best_batch_size(engine: Engine, pixels: np.ndarray) -> Engine:
-    """A cascade keeps the batch sizes that users get."""
-    if isinstance(engine, TorchEngine):
-        sizes = batch_sizes_to_try(engine)
-        engine.batch_size = min(sizes, key=lambda size: min(seconds_a_photo(engine, pixels[:size]) for _ in range(2)))
-    engine(pixels[: min(engine.batch_size, 32)])
-    return engine
+def kept_answers(path: Path, work_out: Callable[[], list[str]]) -> list[str]:
+    if not path.exists():
+        path.write_text(json.dumps(work_out()))
+    return json.loads(path.read_text())
 
 
-def run_in_turns(engines: dict[str, Engine], pixels: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, float]]:
-    """Probabilities and photos a second. They take turns, so that a busy minute slows all of them alike."""
-    engines = {name: at_best_batch_size(engine, pixels) for name, engine in engines.items()}
-    answers: dict[str, list[np.ndarray]] = defaultdict(list)
-    seconds = dict.fromkeys(engines, 0.0)
-    for turn in in_batches(pixels, TURN_PHOTOS):
-        for name, engine in engines.items():
-            started = time.perf_counter()
-            answers[name].append(run_all(engine, turn[:BASE_PHOTOS] if name == BASE else turn))
-            seconds[name] += time.perf_counter() - started
-    joined = {name: np.concatenate(parts) for name, parts in answers.items()}
-    return joined, {name: len(joined[name]) / seconds[name] for name in engines}
+def our_answers(weights: Path, photos: list[Path]) -> list[str]:
+    return [each.label for each in Classifier.load(weights, "cpu").predict(photos)]
+
+
+def peer_answers(peer: str, run: Path, photos: list[Path], seconds: float, flip: bool) -> list[str]:
+    data = run / "split" if (run / "split").exists() else link_split(run / "split.csv", run / "split")
+    _, classes, scores = run_peer(peer, data, photos, seconds, {"flip": int(flip)})
+    return [classes[label] for label in scores.argmax(axis=1)]
+
+
+@cache
+def peer_classifiers(peer: str) -> list[Classifier]:
+    options = PEERS[peer][1]
+    return [*map(Classifier, mobile_engines(str(options["model"]), int(str(options["size"]))).values())]
+
+
+def milliseconds(classifier: Classifier, photos: list[Path]) -> list[float]:
+    """For one photo, for a folder, and for the model alone. Each is a mean, since a cascade's photos differ."""
+    singles, engine = photos[:: FOLDER_PHOTOS // SINGLE_PHOTOS], classifier.engine
+    batches = in_batches(np.stack([classifier.view.pixels(photo) for photo in photos]), engine.batch_size)
+    classifier.predict(photos[:4])
+
+    def timed(work: Callable[[], object], count: int) -> float:
+        started = time.perf_counter()
+        work()
+        return 1000 * (time.perf_counter() - started) / count
+
+    return [
+        timed(lambda: [classifier.predict(photo) for photo in singles], len(singles)),
+        timed(lambda: classifier.predict(photos), len(photos)),
+        timed(lambda: [*map(engine, batches)], len(photos)),
+    ]
+
+
+def measure(folder: Path, run: Path, args: argparse.Namespace) -> dict[str, Figures]:
+    photos = sorted(folder.glob("test/*/*"))
+    ours = [name for name in OURS if (run / name).exists()]
+    work: dict[str, Callable[[], list[str]]] = {name: partial(our_answers, run / name, photos) for name in ours}
+    flip = folder.name not in args.no_flip
+    work |= {peer: partial(peer_answers, peer, run, photos, args.peer_seconds, flip) for peer in args.peers}
+    answers = {name: kept_answers(run / f"{name}.json", each) for name, each in work.items()}
+
+    classifiers = {name: [Classifier.load(run / name, "cpu")] for name in ours}
+    classifiers |= {peer: peer_classifiers(peer) for peer in args.peers}
+    timed = [photos[index] for index in np.random.default_rng(0).permutation(len(photos))[:FOLDER_PHOTOS]]
+    times: dict[str, list[list[float]]] = {name: [] for name in classifiers}
+    for name, runtimes in [*classifiers.items()] * ROUNDS:
+        times[name] += [milliseconds(each, timed[:: ORIGINAL_SHARE if name == ORIGINAL else 1]) for each in runtimes]
+
+    labels = [photo.parent.name for photo in photos]
+    numbers = np.unique(labels, return_inverse=True)[1]
+
+    def accuracy(name: str) -> np.ndarray:
+        return balanced_accuracies({"set": folder.name, "labels": numbers, "right": np.equal(answers[name], labels)})
+
+    return {name: Figures(accuracy(name), *np.min(times[name], axis=0)) for name in classifiers}
+
+
+def print_tables(results: Mapping[str, Mapping[str, Figures]], peers: list[str]) -> None:
+    def gain(figures: Mapping[str, Figures], name: str) -> float:
+        return figures[ORIGINAL].model_alone / figures.get(name, figures.get(FAST, figures[ORIGINAL])).model_alone
+
+    def gain_and_change(figures: Mapping[str, Figures], name: str) -> list[str]:
+        if name not in figures:
+            return ["no file", ""]
+        change = figures[name].accuracy - figures[ORIGINAL].accuracy
+        return [f"{gain(figures, name):.1f}x", f"{change[0]:+.1f} ± {change[1:].std():.1f}"]
+
+    rows = [[name, *gain_and_change(each, FAST), *gain_and_change(each, INT8)] for name, each in results.items()]
+    means = [statistics.geometric_mean(gain(each, name) for each in results.values()) for name in (FAST, INT8)]
+    rows.append(["Geometric mean", f"{means[0]:.1f}x", "", f"{means[1]:.1f}x", ""])
+    print_table(["", f"{FAST}: speed", "Change, points", f"{INT8}: speed", "Change, points"], rows)
+
+    def cell(figures: Figures | None) -> str:
+        return f"{figures.accuracy[0]:.1f}%; {figures.one_photo:.1f}, {figures.folder:.1f}" if figures else ""
+
+    rows = [[name, *(cell(each.get(model)) for model in (*OURS, *peers))] for name, each in results.items()]
+    print_table(["Balanced accuracy; ms for one photo, and for each in a folder", *OURS, *peers], rows)
+
+
+def plot(results: Mapping[str, Mapping[str, Figures]], path: Path) -> None:
+    columns = min(3, len(results))
+    rows = -(-len(results) // columns)
+    figure = Figure(figsize=(3.2 * columns, 0.6 + 2.3 * rows), layout="constrained")
+    drawn = {}
+    for place, (title, figures) in enumerate(results.items(), start=1):
+        axes = figure.add_subplot(rows, columns, place, title=title, xscale="log", xlim=(0.5, 200))
+        for number, name in enumerate((*OURS, *MOBILE)):
+            if each := figures.get(name):
+                style = f"C{number}{'o' if name in OURS else 's'}"
+                drawn[name] = axes.errorbar(each.one_photo, each.accuracy[0], each.accuracy[1:].std(), fmt=style)
+        axes.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+        axes.grid(alpha=0.3)
+    figure.legend(drawn.values(), drawn, loc="outside upper center", ncols=len(drawn), frameon=False)
+    figure.supxlabel("milliseconds for one photo, from its file")
+    figure.supylabel("balanced accuracy on test, %, with its standard error")
+    figure.savefig(path, metadata={"Date": None})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data_dir", type=Path, help="holds train/ and test/")
-    parser.add_argument("--weights", type=Path, required=True, help="the original, with fast.pth beside it")
-    parser.add_argument("--also", type=Path, nargs="*", default=[], help="other accelerated models to score")
-    parser.add_argument("--every", type=int, default=1, help="score every Nth test photo")
-    parser.add_argument("--merge", type=int, nargs="*", default=[], help="values of merge_tokens to try")
-    parser.add_argument("--base", action="store_true", help="also time ViT-B/16 at 224 px")
-    parser.add_argument("--int8", action="store_true", help="also export the last fast model, and score that")
-    parser.add_argument("--sweep", type=Path, help="the sweep whose baseline is --weights: plot the curve beside it")
+    parser.add_argument("sets", type=Path, nargs="+", help="folders that each hold train/ and test/")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--max-loss", type=float, default=2.0)
+    parser.add_argument("--peers", nargs="*", choices=MOBILE, default=list(MOBILE))
+    parser.add_argument("--peer-seconds", type=float, default=90, help="of training; finetune takes about 90")
+    parser.add_argument("--no-flip", nargs="*", default=[], metavar="SET", help="where a flip would harm the peers")
     args = parser.parse_args()
 
-    fast_file = args.weights.with_name("fast.pth")
-    original, fast = Checkpoint.load(args.weights), Checkpoint.load(fast_file)
-    pixels, labels = labelled_pixels(sorted(args.data_dir.glob("test/*/*"))[:: args.every], original)
-    rivals = {"original": original} | {f"merging {r}": original.changed(merge_tokens=r) for r in args.merge}
-    stages = {f"stage {number}": stage for number, stage in enumerate(fast.stages, start=1)}
-    swept = {path.parent.name: Checkpoint.load(path) for path in args.sweep.glob("*/best.pth")} if args.sweep else {}
-    with tempfile.TemporaryDirectory() as scratch:
-        base = {BASE: Checkpoint.load(untrained("base", Path(scratch, "base.pth")))} if args.base else {}
-        models = rivals | base | {"fast": fast} | {file.stem: Checkpoint.load(file) for file in args.also}
-        engines: dict[str, Engine] = {name: open_engine(model, "auto") for name, model in models.items()}
-        if args.int8:
-            file, source = Path(scratch, "fast.onnx"), [fast_file, *args.also][-1]
-            options = ["--weights", source, "--out", file, "--data-dir", args.data_dir]
-            run_python(REPO / "tools.py", "export", "--int8", *options)
-            engines[f"{source.stem}, int8"] = OnnxEngine(file)
-    runs, speeds = run_in_turns(engines, pixels)
-    runs.pop(BASE, None)
-
-    was_right, rows = runs["original"].argmax(axis=1) == labels, []
-    for name, probabilities in runs.items():
-        is_right = probabilities.argmax(axis=1) == labels
-        gained, lost = int((is_right & ~was_right).sum()), int((was_right & ~is_right).sum())
-        accuracy = with_interval(is_right.mean(), *wilson_interval(is_right.mean(), len(labels)))
-        change = with_interval((gained - lost) / len(labels), *change_interval(gained, lost, len(labels)), "+")
-        rows.append([name, accuracy, change, f"{speeds[name]:.1f} ({speeds[name] / speeds['original']:.2f}x)"])
-    rows += [[name, "", "", f"{speeds[name]:.1f} ({speeds[name] / speeds['original']:.2f}x)"] for name in base]
-    print_table(["", f"Accuracy on {len(labels):,}, %", "Change, points", "Photos/s"], rows)
-
-    singly = {name: TorchEngine(checkpoint, "auto") for name, checkpoint in ({"original": original} | stages).items()}
-    latency = take_turns({name: partial(engine, pixels[:1]) for name, engine in singly.items()}, rounds=15)
-    first = run_all(singly["stage 1"], pixels if args.sweep else pixels[::4])
-    share = (margin(first) < (fast.threshold or 0)).mean()
-    mean, worst = (1000 * (latency["stage 1"] + part * latency.get("stage 2", 0)) for part in (share, 1))
-    print(f"\n{share:.1%} of {len(first):,} photos got a second stage.")
-    print(
-        f"One photo: {1000 * latency['original']:.1f} ms before; now {mean:.1f} on average, and {worst:.1f} at worst."
-    )
-
-    if args.sweep:
-        speeds |= photos_per_second(stages | swept, "auto")
-        series: dict[str, list[Point]] = defaultdict(list)
-
-        def add(name: str, speed: float, accuracy: float) -> None:
-            series[name].append(Point(speed, accuracy, *wilson_interval(accuracy, len(labels))))
-
-        add("accelerate, as it chose", speeds["fast"], np.mean(runs["fast"].argmax(axis=1) == labels))
-        least_sure = margin(first).argsort()[: round(CURVE_SHARES[-1] * len(labels))]
-        second = run_all(singly.get("stage 2", singly["stage 1"]), pixels[least_sure])
-        for share in CURVE_SHARES if len(stages) > 1 else ():
-            answers, count = first.argmax(axis=1), round(share * len(labels))
-            answers[least_sure[:count]] = second[:count].argmax(axis=1)
-            speed = 1 / (1 / speeds["stage 1"] + share / speeds["stage 2"])
-            add("accelerate, at other thresholds", speed, np.mean(answers == labels))
-        for name in sorted(swept):
-            if "drop-rows" not in name and name != "grayscale":
-                family = SWEEP_FAMILIES.get(name.partition("+")[0], name) + ", untrained" * ("untrained" in name)
-                add(
-                    family,
-                    speeds[name],
-                    json.loads((args.sweep / name / "results.json").read_bytes())["test"]["accuracy"],
-                )
-        write_plot(args.sweep / "accelerate.svg", series, "test accuracy")
+    results = {}
+    for folder in args.sets:
+        prepare(folder, args.out / folder.name, args.max_loss)
+        results[folder.name] = measure(folder, args.out / folder.name, args)
+    print_tables(results, args.peers)
+    plot(results, args.out / "accelerate.svg")
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ from quickvit.inference.pytorch import Scorer
 MOBILENET, DINOV2 = "mobilenetv3_large_100.ra_in1k", "vit_small_patch14_dinov2.lvd142m"
 PEERS: dict[str, tuple[str, dict[str, object]]] = {  # the library, and the options that did best on val
     "mobilenet": ("timm", {"model": MOBILENET, "lr": 1.5e-3, "size": 160}),
+    "efficientnet": ("timm", {"model": "efficientnet_b0.ra_in1k", "lr": 1.5e-3, "size": 160}),  # MobileNet's options
     "dinov2": ("timm", {"model": DINOV2, "lr": 3e-5, "size": 112, "batch_size": 16}),
     "fastai": ("fastai", {"model": MOBILENET, "lr": 1e-2, "size": 160}),
     "autogluon": ("autogluon", {"model": MOBILENET, "lr": 2e-3, "size": 160}),
@@ -39,12 +40,16 @@ def split_once(folder: Path, target: Path) -> Path:
     """Links the training photos into train/ and val/, as the finetune preset divides them."""
     places = {"data_dir": folder / "train", "output_dir": target / "check", "cache_dir": target / "cache"}
     run_python(REPO / "train.py", "--preset", "probe", "--check", *as_flags(dict(places)))
-    with open(target / "check/split.csv", encoding="utf-8-sig", newline="") as file:
+    return link_split(target / "check/split.csv", target / "data")
+
+
+def link_split(table: Path, target: Path) -> Path:
+    with open(table, encoding="utf-8-sig", newline="") as file:
         for row in (row for row in csv.DictReader(file) if row["split"] != "left out"):
-            link = target / "data" / row["split"] / row["label"] / Path(row["path"]).name
+            link = target / row["split"] / row["label"] / Path(row["path"]).name
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(Path(row["path"]).resolve())
-    return target / "data"
+    return target
 
 
 @torch.no_grad()

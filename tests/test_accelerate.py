@@ -9,18 +9,19 @@ import torch
 from PIL import Image
 from support import probabilities, snapshot, write_set
 
-from quickvit.accelerate.loss_bound import Trial
-from quickvit.accelerate.shortlist import CENTRES, shortlist
-from quickvit.accelerate.stage import Stage
+from quickvit import Classifier
+from quickvit.accelerate import students
+from quickvit.accelerate.stage import at_grid
 from quickvit.analysis.speed import timed_pass
 from quickvit.checkpoint import Checkpoint
 from quickvit.inference.cascade import margin
 from quickvit.inference.pytorch import TorchEngine
-from quickvit.model.architecture import Architecture
+from quickvit.messages import UserError
+from quickvit.model.architecture import SIZES, Architecture
 from quickvit.origin import stamp
-from quickvit.task import SingleLabel
 
 pytestmark = pytest.mark.usefixtures("no_report")
+WRITTEN = {"fast.pth", "fast.pth.md", "fast.pth.svg", "fast-int8.onnx"}
 
 
 @pytest.fixture
@@ -61,10 +62,10 @@ def test_it_writes_a_faster_model_and_leaves_the_original_alone(clone, trained, 
     student = {"student": trained / "weights/best.pth"} if with_student else {}
     outcome = clone.run("tools", "accelerate", max_loss=10, **student)
     assert outcome.status == 0, outcome.err
-    assert "48 training and 32 val photos" in outcome.err  # the run's own split, not config.py's
+    assert "on 96 other images" in outcome.err  # three views of the run's own val, not of config.py's
     after = snapshot("weights")
     assert before.items() <= after.items()
-    assert {path.name for path in after.keys() - before.keys()} == {"fast.pth", "fast.pth.md", "fast.pth.svg"}
+    assert {path.name for path in after.keys() - before.keys()} == WRITTEN
     assert outcome.out == Path("weights/fast.pth.md").read_text() and outcome.out.count("chosen") == 1
 
     fast, original = (Checkpoint.load(Path(f"weights/{name}.pth")) for name in ("fast", "best"))
@@ -74,7 +75,12 @@ def test_it_writes_a_faster_model_and_leaves_the_original_alone(clone, trained, 
     assert fast.architecture.embed_dim == (16 if with_student else 32)
     start = Checkpoint.load(student["student"]) if with_student else original
     assert not torch.equal(fast.model["blocks.0.mlp.fc1.weight"], start.model["blocks.0.mlp.fc1.weight"])
-    assert accuracy(clone, "data/test", "weights/fast.pth") >= accuracy(clone, "data/test", "weights/best.pth") - 0.1
+    for file in ("fast.pth", "fast-int8.onnx"):
+        assert accuracy(clone, "data/test", f"weights/{file}") >= accuracy(clone, "data/test", "weights/best.pth") - 0.1
+
+    photos = sorted(Path("data/test").glob("*/*"))
+    assert clone.run("tools", "export", "--int8", weights="weights/fast.pth", out="again.onnx").status == 0
+    np.testing.assert_array_equal(probabilities("again.onnx", photos), probabilities("weights/fast-int8.onnx", photos))
 
 
 @pytest.mark.usefixtures("timed_by_size")
@@ -89,23 +95,51 @@ def test_when_nothing_meets_the_budget_it_says_so_and_writes_nothing(clone):
     assert snapshot("weights") == before
 
 
-@pytest.mark.parametrize(("best_centre", "pruning_helps"), [(1.0, True), (0.75, False)])
-def test_the_shortlist_has_only_the_kinds_of_stage_that_pay(best_centre, pruning_helps):
-    def try_stage(stage):
-        share = stage.image_size / 256
-        harm = 5 * bool(stage.merge_tokens) + 5 * (stage.prune_keep < 1 and not pruning_helps)
-        divergence = 1 - share + abs(stage.centre - best_centre) / 100 + harm
-        losses = np.full(100, 0.5 * (share < 0.5))
-        return Trial(str(stage), 1.0, SingleLabel(), divergence, np.linspace(0, 1, 100), losses, losses)
+@pytest.mark.usefixtures("timed_by_size")
+def test_an_int8_file_that_breaks_the_bound_is_not_written(clone, trained, monkeypatch):
+    monkeypatch.setattr("quickvit.export.model.quantise", lambda scorer, _: scorer.model.head.weight.data.zero_())
+    monkeypatch.setattr("quickvit.export.model.MAX_SHIFT", 1.0)  # so that only the loss bound can object
+    outcome = clone.run("tools", "accelerate", weights=trained / "weights/best.pth", max_loss=15, out="fast.pth")
+    assert outcome.status == 0 and "would lose too much" in outcome.err, outcome.err
+    assert Path("fast.pth").exists() and not Path("fast-int8.onnx").exists()
 
-    def cost(stage):
-        return (stage.image_size / 256) ** 2 * stage.prune_keep
 
-    stages, closer = shortlist(Architecture(256, 16, 16, 4, 2), try_stage, cost, CENTRES, 0.01, False)
-    assert stages[:3] == [Stage(size, centre=best_centre) for size in (96, 112, 128)]
-    assert [stage.prune_keep for stage in stages[3:]] == [0.7] * 3 * pruning_helps
-    assert [stage.image_size for stage in closer] == [128, 160, 192, 224]
-    assert list(closer)[-1].centre > 0.9
+@pytest.mark.usefixtures("timed_by_size")
+def test_unlabelled_photos_make_up_for_a_small_val_unless_the_model_knows_them(clone, monkeypatch):
+    monkeypatch.setattr("quickvit.accelerate.command._int8", lambda *args: None)
+    write_set("all", ("ant", "bee"), train=30, val=16, test=25)
+    shutil.copytree("all", "data", ignore=shutil.ignore_patterns("test"))
+    clone.train(image_size=24, epochs=4)
+    clone.run("tools", "accelerate", max_loss=3).fails_with("32 val photos", "at least 59", "--unlabelled")
+    clone.run("tools", "accelerate", max_loss=3, unlabelled="data").fails_with("needs new ones")
+    Path("all/broken.jpg").write_text("not a photo")
+    outcome = clone.run("tools", "accelerate", max_loss=3, unlabelled="all")
+    assert "Using 50 of 143 unlabelled photos" in outcome.err and outcome.status == 0, outcome.err
+    assert Classifier.load("weights/fast.pth").predict("all/test/bee/0.jpg").label == "bee"
+
+
+def test_a_smaller_backbone_is_fetched_only_for_a_larger_model_and_its_absence_is_no_error(trained, monkeypatch):
+    toy, fetched = Checkpoint.load(trained / "weights/best.pth"), []
+    tiny, small = (replace(toy, architecture=Architecture(224, **SIZES[size])) for size in ("tiny", "small"))
+
+    def offline(name):
+        fetched.append(name)
+        raise UserError("the hub is down")
+
+    monkeypatch.setattr(students, "load_pretrained", offline)
+    assert [students.load_backbone(*each) for each in ((tiny, None), (small, "None"))] == [None, None] and not fetched
+    assert students.load_backbone(small, None) is None and fetched == [students.USUAL_STUDENT]
+
+
+def test_half_a_model_is_its_first_blocks(trained):
+    original = Checkpoint.load(trained / "weights/best.pth")
+    whole, half = students.make_students(original, None, is_named=False)
+    assert (whole.is_original, half.is_original) == (True, False)
+    images, seen, model = torch.randn(2, 3, 16, 16), {}, original.build_model()
+    model(images, seen.__setitem__)
+    depth = half.backbone.architecture.depth
+    assert depth < original.architecture.depth
+    torch.testing.assert_close(half.backbone.build_model().features(images), model.pool(seen[depth - 1]))
 
 
 def test_training_photos_that_were_moved_to_val_do_not_count(clone, data):
@@ -114,7 +148,7 @@ def test_training_photos_that_were_moved_to_val_do_not_count(clone, data):
         Path(f"data/train/cat/{number}.jpg").rename(f"data/val/cat/moved{number}.jpg")
     outcome = clone.run("tools", "accelerate", max_loss=15)
     assert "leaves out 6 of 16" in outcome.err
-    outcome.fails_with("10 val photos", "at least 13")
+    outcome.fails_with("10 val photos", "at least 12")
 
 
 @pytest.fixture
@@ -122,9 +156,9 @@ def cascade(trained):
     """Half of the val photos get its second stage."""
     best, photos = Checkpoint.load(trained / "weights/best.pth"), sorted(trained.glob("data/val/*/*"))
     pixels = np.stack([best.preprocessing.view.pixels(photo) for photo in photos])
-    stages = (
-        replace(Stage(8, centre=0.75).of(best), temperature=2.0),
-        replace(Stage(16, prune_keep=0.5).of(best), temperature=0.5),
+    stages = (  # the search makes no cropped or pruned stages, but stored files have them
+        replace(small := at_grid(best, 2), preprocessing=replace(small.preprocessing, centre=0.75), temperature=2.0),
+        replace(at_grid(best, 4).changed(prune_keep=0.5), temperature=0.5),
     )
     first, second = (TorchEngine(stage, "cpu")(pixels).probabilities for stage in stages)
     leads = np.sort(np.diff(np.sort(first)[:, -2:]).ravel())
@@ -163,7 +197,7 @@ def test_requests_that_cannot_work_are_refused_before_any_work(clone, trained, c
     write_set("other")
     before = snapshot(".")
     for flags, words in [
-        ({}, ["27 val photos", "at least 199"]),
+        ({}, ["27 val photos", "at least 175"]),
         ({"max_loss": 0.01}, ["in points"]),
         ({"max_loss": "nan"}, ["in points"]),
         ({"weights": "fast.pth"}, ["already accelerated"]),
@@ -172,6 +206,8 @@ def test_requests_that_cannot_work_are_refused_before_any_work(clone, trained, c
         ({"out": "other/fast.pth", "data_dir": "other"}, ["inside data_dir"]),
         ({"data_dir": "other"}, ["different classes (bird)"]),
         ({"student": "mine.pth"}, ["no smaller"]),
+        ({"unlabelled": "mine.pth"}, ["not a folder"]),
+        ({"unlabelled": "other"}, ["needs 30 val photos"]),
     ]:
         clone.run("tools", "accelerate", **flags).fails_with(*words)
     assert snapshot(".") == before

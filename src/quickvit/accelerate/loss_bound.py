@@ -1,11 +1,12 @@
 """How much accuracy a faster model will lose on unseen photos, judged from a few hundred val photos.
 
 Counting mistakes is too noisy there: one photo in 400 is a quarter of a point. So each photo on which the two models
-disagree counts by its expected loss: the chance that the original is right, less the chance that the new one is.
+disagree counts by its expected loss: the chance that the original is right, less the chance that the new one is. That
+needs no label, so unlabelled photos count too, and so do other views of the val photos.
 With several labels a photo, the loss is of mean average precision, as the val labels show it.
 """
 
-import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -18,26 +19,41 @@ from quickvit.inference.cascade import margin
 from quickvit.metrics.intervals import Z_95
 from quickvit.metrics.multi_label import MultiLabelScores
 from quickvit.task import Task
-from quickvit.training.calibration import calibrate
 
-STANDARD_ERRORS = 3.0  # of margin. The usual 1.6 is too little, since the luckiest of many plans gets picked
+STANDARD_ERRORS = 2.5  # of margin. The usual 1.6 is too little, since the luckiest of many plans gets picked
 UNSEEN_LOSS = 0.5  # val may hold no costly disagreement by luck, so one more photo with this loss is always counted
 TRUSTS = torch.linspace(0, 0.9, 10)
 TRUST_QUANTILE = 0.02
+THRESHOLDS = 200
+PRIOR_ROUNDS = 20
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The original's answers. The rows are the val photos, and then any images that have no label."""
+
+    logits: Tensor  # [rows, classes], calibrated
+    labels: Tensor  # of the first rows
+    families: np.ndarray  # [rows]: a number that a photo shares with its views and relatives, which fail together
+    photos: int  # different ones, among the rows
+    is_balanced: bool = False
+
+    @property
+    def class_counts(self) -> np.ndarray:
+        if self.labels.ndim == 2:
+            return self.labels.sum(dim=0).numpy()
+        return self.labels.bincount(minlength=self.logits.shape[1]).numpy()
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One stage, on every val photo."""
+    """One stage, on every row of the reference."""
 
     name: str
-    temperature: float
-    task: Task  # with its own cut-offs
     divergence: float  # of its probabilities from the original's: a far steadier measure than a count of mistakes
     margins: np.ndarray  # the likeliest class's lead over the next
     expected_losses: np.ndarray
-    real_losses: np.ndarray  # the photo's weight where only the original is right; minus that where only this stage is
-    heaviest: float = 1.0  # the largest weight that a photo can have
+    real_losses: np.ndarray  # of val: a photo's weight where only the original is right, and minus that if the reverse
 
 
 @dataclass(frozen=True)
@@ -61,29 +77,26 @@ def class_weights(counts: np.ndarray, is_balanced: bool) -> np.ndarray:
     return np.where(counts > 0, counts.sum() / np.count_nonzero(counts) / counts.clip(min=1), 0)
 
 
-def make_trial(name: str, logits: Tensor, original_logits: Tensor, labels: Tensor, is_balanced: bool = False) -> Trial:
-    """`original_logits` are already calibrated."""
-    temperature, task = calibrate(logits, labels)
-    logits, answers = logits / temperature, task.probabilities(original_logits)
-    divergence = (task.loss(logits, answers) - task.loss(original_logits, answers)).mean().item()
+def typical_weight(counts: np.ndarray, is_balanced: bool) -> float:
+    """The root mean square over the photos, which is what widens a standard error."""
+    return math.sqrt(np.average(class_weights(counts, is_balanced) ** 2, weights=counts))
+
+
+def make_trial(name: str, logits: Tensor, task: Task, reference: Reference) -> Trial:
+    """`logits` are already calibrated."""
+    labels, answers = reference.labels, task.probabilities(reference.logits)
+    divergence = (task.loss(logits, answers) - task.loss(reference.logits, answers)).mean().item()
     if task.is_multi_label:
         # Nearly every photo is unsure of some label, so a second stage would not pay: with equal margins there is none.
-        losses = _photo_scores(task, original_logits, labels) - _photo_scores(task, logits, labels)
-        return Trial(name, temperature, task, divergence, np.zeros(len(labels)), losses, losses)
-    weights = torch.from_numpy(class_weights(labels.bincount(minlength=logits.shape[1]).numpy(), is_balanced))
-    chances = torch.lerp(original_logits, logits, _trust(logits, original_logits, labels)).softmax(dim=1)
-    chances = chances * weights
-    photos, ours, theirs = torch.arange(len(labels)), logits.argmax(dim=1), original_logits.argmax(dim=1)
-    return Trial(
-        name,
-        temperature,
-        task,
-        divergence,
-        margin(logits.softmax(dim=1).numpy()),
-        (chances[photos, theirs] - chances[photos, ours]).numpy(),
-        (((theirs == labels).long() - (ours == labels).long()) * weights[labels]).numpy(),
-        float(weights.max()),
-    )
+        losses = _photo_scores(task, reference.logits, labels) - _photo_scores(task, logits, labels)
+        return Trial(name, divergence, np.zeros(len(labels)), losses, losses)
+    rows, ours, theirs = torch.arange(len(logits)), logits.argmax(dim=1), reference.logits.argmax(dim=1)
+    chances = _chances(logits, reference).numpy()
+    worth = chances * class_weights(reference.photos * chances.mean(axis=0), reference.is_balanced)
+    weights = class_weights(reference.class_counts, reference.is_balanced)[labels.numpy()]
+    gaps = (theirs[: len(labels)] == labels).long() - (ours[: len(labels)] == labels).long()
+    margins = margin(logits.softmax(dim=1).numpy())
+    return Trial(name, divergence, margins, worth[rows, theirs] - worth[rows, ours], gaps.numpy() * weights)
 
 
 def _photo_scores(task: Task, logits: Tensor, labels: Tensor) -> np.ndarray:
@@ -92,68 +105,76 @@ def _photo_scores(task: Task, logits: Tensor, labels: Tensor) -> np.ndarray:
     return MultiLabelScores(classes, [], labels.numpy(), probabilities, task.applies(probabilities)).photo_scores
 
 
-def _trust(logits: Tensor, original_logits: Tensor, labels: Tensor) -> float:
-    """The new model's say in what is probably true. It gets no more than the labels prove that it deserves."""
-    blends = (torch.lerp(original_logits, logits, trust) for trust in TRUSTS)
+def _chances(logits: Tensor, reference: Reference) -> Tensor:
+    """Of each class being the true one. The new model gets no more say than the labels prove that it deserves."""
+    labels, theirs, ours = reference.labels, _with_priors(reference.logits, reference), _with_priors(logits, reference)
+    blends = (torch.lerp(theirs[: len(labels)], ours[: len(labels)], trust) for trust in TRUSTS)
     misfits = torch.stack([F.cross_entropy(blend, labels, reduction="sum") for blend in blends])
-    return float(TRUSTS[((-misfits).softmax(dim=0).cumsum(dim=0) < TRUST_QUANTILE).sum()])
+    trust = TRUSTS[((-misfits).softmax(dim=0).cumsum(dim=0) < TRUST_QUANTILE).sum()]
+    return torch.lerp(theirs, ours, trust).softmax(dim=1)
 
 
-def loss_bound(total: np.ndarray, squares: np.ndarray, count: int, heaviest: float) -> np.ndarray:
-    """From the sum of the photos' expected losses, and the sum of their squares."""
-    unseen = UNSEEN_LOSS * heaviest
-    mean, mean_square = (total + unseen) / (count + 1), (squares + unseen**2) / (count + 1)
-    return mean + STANDARD_ERRORS * np.sqrt((mean_square - mean**2).clip(min=0) / count)
+def _with_priors(logits: Tensor, reference: Reference) -> Tensor:
+    """A balanced loss trains a model as if all classes were equally common. This gives them val's shares again."""
+    counts = torch.from_numpy(reference.class_counts) + 0.5
+    for _ in range(PRIOR_ROUNDS if reference.is_balanced else 0):
+        logits = logits + (counts / (logits[: len(reference.labels)].softmax(dim=1).sum(dim=0) + 0.5)).log()
+    return logits
 
 
-def photos_needed(max_loss: float, heaviest: float) -> int:
-    """With fewer, not even a model that agrees on every val photo could be trusted."""
-    return next(
-        count for count in itertools.count(1) if loss_bound(np.zeros(()), np.zeros(()), count, heaviest) <= max_loss
-    )
+def loss_bounds(losses: np.ndarray, reference: Reference) -> np.ndarray:
+    """[plans, rows] expected losses -> [plans]. Each family counts as one draw."""
+    order = reference.families.argsort()
+    starts = np.unique(reference.families[order], return_index=True)[1]
+    means, unseen = losses.mean(axis=1), UNSEEN_LOSS / reference.photos
+    surprises = np.add.reduceat(losses[:, order] - means[:, None], starts, axis=1) / len(order)
+    weight = typical_weight(reference.class_counts, reference.is_balanced)
+    return means + unseen + STANDARD_ERRORS * np.sqrt((surprises**2).sum(axis=1) + (weight * unseen) ** 2)
 
 
-def make_plan(first: Trial, second: Trial | None, seconds: Mapping[str, float], max_loss: float) -> Plan:
-    """A second stage gets the fewest photos at which this and every higher threshold is within `max_loss`.
-
-    `seconds` is the time that each trial's model takes for a photo, by its name.
-    """
-    count, order = len(first.margins), first.margins.argsort(kind="stable")
-    then = second or first
-
-    def sums(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-        """[count + 1]: with the 0, 1, 2 ... least sure photos passed on."""
-        return before.sum() + np.concatenate([[0], (after - before)[order].cumsum()])
-
-    totals = sums(first.expected_losses, then.expected_losses)
-    bounds = loss_bound(totals, sums(first.expected_losses**2, then.expected_losses**2), count, first.heaviest)
-    too_costly = np.flatnonzero(bounds > max_loss)
-    again = min(count - 1, too_costly[-1] + 1) if second and len(too_costly) else 0
-    threshold = float(first.margins[order[again]]) if again else 0.0
-    is_unsure = first.margins < threshold
-    again = int(is_unsure.sum())  # fewer, if some are equally sure
-
-    real_losses = np.where(is_unsure, then.real_losses, first.real_losses)
-    # The paired 95% interval, with one more photo lost and one more gained than were seen (Bonett and Price).
-    mean, mean_square = real_losses.sum() / (count + 2), ((real_losses**2).sum() + 2) / (count + 2)
-    least_loss = mean - Z_95 * np.sqrt((mean_square - mean**2) / (count + 2))
-    return Plan(
-        first=first,
-        second=second if again else None,
-        threshold=threshold,
-        passed_on=again / count,
-        seconds=seconds[first.name] + again / count * seconds[then.name],
-        worst_seconds=seconds[first.name] + bool(again) * seconds[then.name],
-        expected_loss=totals[again] / count,
-        loss_bound=bounds[again],
-        val_loss=real_losses.mean(),
-        is_within=bounds[again] <= max_loss and least_loss <= max_loss,  # the labels can veto the probabilities
-    )
+def photos_needed(max_loss: float, weight: float) -> int:
+    """With fewer, not even a model that agrees on every photo could be trusted. `weight` is the typical one."""
+    return math.ceil(UNSEEN_LOSS * (1 + STANDARD_ERRORS * weight) / max_loss)
 
 
-def best_plan(first: Trial, trials: list[Trial], seconds: Mapping[str, float], max_loss: float) -> Plan:
-    """The fastest plan that starts with `first` and is within the loss; or else that stage alone."""
-    slower = (second for second in trials if seconds[second.name] > seconds[first.name])
-    plans = [make_plan(first, second, seconds, max_loss) for second in slower]
-    alone = make_plan(first, None, seconds, max_loss)
-    return min((plan for plan in (alone, *plans) if plan.is_within), key=lambda plan: plan.seconds, default=alone)
+@dataclass(frozen=True)
+class Planner:
+    reference: Reference
+    seconds: Mapping[str, float]  # that each trial's model takes for a photo, by its name
+    max_loss: float
+
+    def plan(self, first: Trial, second: Trial | None, min_threshold: float = 0.0) -> Plan:
+        """A second stage gets the lowest threshold at which this and every higher one is within the loss."""
+        then, thresholds = second or first, np.array([0.0])
+        if second:
+            steps = np.quantile(first.margins, np.linspace(0, 1, THRESHOLDS + 1)[1:])
+            thresholds = np.unique(np.append(steps, 0).clip(min=min_threshold))
+        are_unsure = first.margins < thresholds[:, None]  # [thresholds, rows]
+        losses = np.where(are_unsure, then.expected_losses, first.expected_losses)
+        bounds = loss_bounds(losses, self.reference)
+        chosen = min(len(thresholds) - 1, np.flatnonzero(bounds > self.max_loss).max(initial=-1) + 1)
+        passed_on, count = are_unsure[chosen].mean(), len(first.real_losses)
+        threshold = float(thresholds[chosen]) if passed_on or min_threshold else 0.0
+
+        real_losses = np.where(are_unsure[chosen, :count], then.real_losses, first.real_losses)
+        # The paired 95% interval, with one more photo lost and one more gained than were seen (Bonett and Price).
+        mean, mean_square = real_losses.sum() / (count + 2), ((real_losses**2).sum() + 2) / (count + 2)
+        least_loss = mean - Z_95 * np.sqrt((mean_square - mean**2) / (count + 2))
+        return Plan(
+            first=first,
+            second=second if threshold else None,
+            threshold=threshold,
+            passed_on=passed_on,
+            seconds=self.seconds[first.name] + passed_on * self.seconds[then.name],
+            worst_seconds=self.seconds[first.name] + bool(threshold) * self.seconds[then.name],
+            expected_loss=losses[chosen].mean(),
+            loss_bound=bounds[chosen],
+            val_loss=real_losses.mean(),
+            is_within=max(bounds[chosen], least_loss) <= self.max_loss,  # the labels can veto the probabilities
+        )
+
+    def best_plan(self, first: Trial, trials: list[Trial]) -> Plan:
+        """The fastest plan that starts with `first` and is within the loss; or else that stage alone."""
+        slower = (second for second in trials if self.seconds[second.name] > self.seconds[first.name])
+        plans = [self.plan(first, second) for second in (None, *slower)]
+        return min((plan for plan in plans if plan.is_within), key=lambda plan: plan.seconds, default=plans[0])

@@ -1,25 +1,27 @@
-"""A candidate for a stage of a cascade: an image size, with or without merging or pruning."""
+"""A stage of a cascade is a model at some image size. Every stage takes the original's pixels, and resizes them."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import replace
 
 from quickvit.checkpoint import Checkpoint
+from quickvit.model.cost import multiply_adds
+
+MAX_ENLARGEMENT = 1.2  # of the original's pixels. A larger image would add patches, but no detail
 
 
-@dataclass(frozen=True)
-class Stage:
-    image_size: int
-    merge_tokens: int = 0
-    prune_keep: float = 1.0
-    centre: float = 1.0  # share of each side of the photo that it sees
+def at_grid(model: Checkpoint, grid_size: int) -> Checkpoint:
+    """With this many patches a side, all of them kept, and one view."""
+    resized = model.plain().at_size(grid_size * model.architecture.patch_size)
+    preprocessing = resized.preprocessing.shrunk_from(model.preprocessing.view.image_size)
+    return replace(resized, preprocessing=preprocessing, training=None, familiarity=None)
 
-    def of(self, checkpoint: Checkpoint) -> Checkpoint:
-        """A model that takes the same pixels as this one, and shrinks them for itself."""
-        changed = checkpoint.plain().changed(
-            self.image_size, merge_tokens=self.merge_tokens, prune_keep=self.prune_keep
-        )
-        source_size = checkpoint.preprocessing.view.image_size
-        return replace(changed, preprocessing=changed.preprocessing.shrunk_from(source_size, self.centre))
 
-    def __str__(self) -> str:
-        reduced = " merged" if self.merge_tokens else " pruned" if self.prune_keep < 1 else ""
-        return f"{self.image_size} px{reduced}" + f" of the middle {self.centre:.0%}" * (self.centre < 1)
+def grid_for(model: Checkpoint, cost: float) -> int:
+    """The grid size at which a photo takes nearest to this many multiply-adds."""
+    architecture, patch_size = model.plain().architecture, model.architecture.patch_size
+    largest = min(architecture.grid_size, int(MAX_ENLARGEMENT * model.preprocessing.view.image_size / patch_size))
+
+    def misfit(grid_size: int) -> float:
+        return abs(math.log(multiply_adds(replace(architecture, image_size=grid_size * patch_size), 0) / cost))
+
+    return min(range(1, max(1, largest) + 1), key=misfit)

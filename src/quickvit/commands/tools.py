@@ -70,7 +70,8 @@ def make_parser(scripts: Path) -> Parser:
     command = commands.add_parser("accelerate", help="make the fastest model within the accuracy that you can spare")
     add_run_options(command)
     command.add_argument("--max-loss", type=float, default=1.0, metavar="POINTS", help="of accuracy; default: 1")
-    command.add_argument("--student", metavar="NAME", help="a smaller pretrained backbone to move to")
+    command.add_argument("--student", metavar="NAME", help="a smaller backbone to move to, or none; default: try tiny")
+    command.add_argument("--unlabelled", metavar="DIR", help="more photos like yours, which tighten the loss bound")
     command.add_argument("--out", type=Path, metavar="FILE", help="default: fast.pth beside the weights")
     command.set_defaults(run=accelerate, scripts=scripts)
     return parser

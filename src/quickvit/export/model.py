@@ -4,7 +4,7 @@ import copy
 import json
 import logging
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,42 +32,58 @@ MAX_CHANGED_MARKS = 0.05
 MAX_SHIFT = 0.05  # of the probability, in the mean over the photos
 
 
+@dataclass(frozen=True)
+class Exporter:
+    kind: str  # fp32, fp16 or int8
+    pixels: np.ndarray  # to check the file on
+    origin: str  # of those, for people to read
+    calibration: torch.Tensor | None  # the photos that set int8's scales
+
+    @classmethod
+    def prepare(cls, checkpoint: Checkpoint, kind: str, data_dir: str | None, options: ScanOptions) -> "Exporter":
+        packages = "onnx onnxruntime onnxscript"
+        for package in packages.split():
+            require(package, "export", install=packages)
+        view, seen = checkpoint.preprocessing.view, checkpoint.seen
+        photos, others = sample_photos(data_dir, options, view, seen, PHOTOS[kind]) if data_dir else ([], [])
+        calibration = None
+        if kind == "int8":
+            lent = max(0, (len(photos) - len(others)) // 2)  # where the folder has few others, it is shared evenly
+            photos, others = photos[lent:], others + photos[:lent]
+            if min(len(photos), len(others)) < MIN_INT8_PHOTOS:
+                raise UserError(
+                    f"--int8 needs at least {2 * MIN_INT8_PHOTOS} photos like those it will see, of which "
+                    f"{MIN_INT8_PHOTOS} are new to the model. Pass --data-dir."
+                )
+            calibration = torch.from_numpy(np.stack(others))
+        origin = f"{'held-out ' * seen.is_complete}photos from {data_dir}" if photos else "random images"
+        noise = np.random.default_rng(0).integers(0, 256, (max(BATCH_SIZES), view.side, view.side, 3), np.uint8)
+        notice(f"Exporting in {kind}, and checking on {origin}.")
+        return cls(kind, np.stack(photos) if photos else noise, origin, calibration)
+
+    def to_onnx(self, stage: Checkpoint) -> Any:
+        return _to_onnx(stage, self.kind, self.calibration)
+
+    def checked(self, checkpoint: Checkpoint, models: list[Any]) -> tuple[bytes, str]:
+        """From each stage's ONNX model: the file's contents, and a sentence on how well it agrees with PyTorch."""
+        model = models[0]
+        if second_stage := checkpoint.second_stage:
+            from quickvit.export.cascade import join_stages
+
+            # The second stage is also checked alone, since few of these photos may reach it in the whole.
+            _check(serialise(models[1], second_stage), second_stage, self.pixels, self.kind)
+            model = join_stages(model, models[1], checkpoint.threshold or 0.0)
+        contents = serialise(model, checkpoint)
+        return contents, f"{_check(contents, checkpoint, self.pixels, self.kind)} on {len(self.pixels)} {self.origin}"
+
+
 def export_model(checkpoint: Checkpoint, kind: str, data_dir: str | None, options: ScanOptions, out: Path) -> str:
-    """`kind` is fp32, fp16 or int8. Returns a sentence on how well the file agrees with PyTorch."""
-    packages = "onnx onnxruntime onnxscript"
-    for package in packages.split():
-        require(package, "export", install=packages)
-    view = checkpoint.preprocessing.view
-    seen = checkpoint.seen
-    photos, others = sample_photos(data_dir, options, view, seen, PHOTOS[kind]) if data_dir else ([], [])
-    calibration = None
-    if kind == "int8":
-        lent = max(0, (len(photos) - len(others)) // 2)  # where the folder has few others, it is shared evenly
-        photos, others = photos[lent:], others + photos[:lent]
-        if min(len(photos), len(others)) < MIN_INT8_PHOTOS:
-            raise UserError(
-                f"--int8 needs at least {2 * MIN_INT8_PHOTOS} photos like those it will see, of which "
-                f"{MIN_INT8_PHOTOS} are new to the model. Pass --data-dir."
-            )
-        calibration = torch.from_numpy(np.stack(others))
-    origin = f"{'held-out ' * seen.is_complete}photos from {data_dir}" if photos else "random images"
-    noise = np.random.default_rng(0).integers(0, 256, (max(BATCH_SIZES), view.side, view.side, 3), np.uint8)
-    pixels = torch.from_numpy(np.stack(photos) if photos else noise)
-
-    notice(f"Exporting in {kind}, and checking on {origin}.")
-    stages = checkpoint.stages
-    models = [_to_onnx(stage, kind, calibration) for stage in stages]
-    if len(stages) > 1:
-        from quickvit.export.cascade import join_stages
-
-        # The second stage is also checked alone, since few of these photos may reach it in the whole.
-        _check(_serialise(models[1], stages[1]), stages[1], pixels.numpy(), kind)
-        models[0] = join_stages(models[0], models[1], checkpoint.threshold or 0.0)
-    contents = _serialise(models[0], checkpoint)
-    agreement = _check(contents, checkpoint, pixels.numpy(), kind)
+    """Returns a sentence on how well the file agrees with PyTorch."""
+    exporter = Exporter.prepare(checkpoint, kind, data_dir, options)
+    contents, agreement = exporter.checked(checkpoint, [exporter.to_onnx(stage) for stage in checkpoint.stages])
     with atomic_write(out) as file:
         file.write(contents)
-    return f"{agreement} on {len(pixels)} {origin}"
+    return agreement
 
 
 def _to_onnx(checkpoint: Checkpoint, kind: str, calibration: torch.Tensor | None) -> Any:
@@ -98,7 +114,7 @@ def _to_onnx(checkpoint: Checkpoint, kind: str, calibration: torch.Tensor | None
     return model
 
 
-def _serialise(model: Any, checkpoint: Checkpoint) -> bytes:
+def serialise(model: Any, checkpoint: Checkpoint) -> bytes:
     metadata = {
         "format_version": FORMAT_VERSION,
         "classes": checkpoint.classes,
@@ -109,6 +125,7 @@ def _serialise(model: Any, checkpoint: Checkpoint) -> bytes:
         "rule": checkpoint.task.stored_rule,
         "made_from": checkpoint.made_from,
     }
+    del model.metadata_props[:]  # it may have been serialised as a single stage before
     model.metadata_props.add(key=METADATA_KEY, value=json.dumps(metadata))
     model.metadata_props.add(key=SEEN_KEY, value=checkpoint.seen.text)
     return model.SerializeToString()

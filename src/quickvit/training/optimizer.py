@@ -26,7 +26,8 @@ def make_optimizer(
     """`kind` is adamw or muon. A router is left out, since it has its own lr: see add_to_optimizer."""
     matrices = _matrices(model)
     # Muon suits matrices between hidden layers, so not the one that reads pixels or the one that writes classes.
-    hidden = {weight for weight in matrices - {model.head.weight} if weight.dim() == 2 or weight.shape[1] > 3}
+    outer = {weight for name, weight in model.named_parameters() if name == "head.weight"}  # a backbone has none
+    hidden = {weight for weight in matrices - outer if weight.dim() == 2 or weight.shape[1] > 3}
     by_kind = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and not name.startswith("router."):

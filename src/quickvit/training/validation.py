@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quickvit.checkpoint import Checkpoint
 from quickvit.data.augment import augment, centre_crops
 from quickvit.data.dataset import Datasets
 from quickvit.data.loader import Loader, in_batches
@@ -62,6 +63,15 @@ class Observer:
     model: VisionTransformer
     normalise: Normalise
     limit: BatchLimit
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, runtime: Runtime) -> "Observer":
+        model, normalise = checkpoint.build_model().to(runtime.device), Normalise(checkpoint.preprocessing)
+        limit = BatchLimit(photos_to_score(runtime.device, model.architecture.kept_patches))
+        return cls(model, normalise.to(runtime.device), limit)
+
+    def features(self, loader: Loader) -> Tensor:
+        return run_over(self.model.features, self.normalise, loader, self.limit)
 
     def __call__(self, loader: Loader, function: Callable[[Tensor, Watch], Tensor] | None = None) -> Observation:
         def side_by_side(images: Tensor) -> Tensor:

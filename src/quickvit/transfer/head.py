@@ -58,7 +58,7 @@ def fit_head(
     balance_classes: bool,
     quick: bool = False,
 ) -> None:
-    """`train` and `val` are each [N, D] features and their labels. Training labels may be probabilities."""
+    """`train` and `val` are each [N, D] features and their labels."""
 
     @torch.no_grad()
     def fit_on(device: torch.device) -> None:
