@@ -112,6 +112,8 @@ def test_unlabelled_photos_make_up_for_a_small_val_unless_the_model_knows_them(c
     clone.train(image_size=24, epochs=4)
     clone.run("tools", "accelerate", max_loss=3).fails_with("32 val photos", "at least 59", "--unlabelled")
     clone.run("tools", "accelerate", max_loss=3, unlabelled="data").fails_with("needs new ones")
+    Path("empty").mkdir()
+    clone.run("tools", "accelerate", max_loss=3, unlabelled="empty").fails_with("no readable photo")
     Path("all/broken.jpg").write_text("not a photo")
     outcome = clone.run("tools", "accelerate", max_loss=3, unlabelled="all")
     assert "Using 50 of 143 unlabelled photos" in outcome.err and outcome.status == 0, outcome.err

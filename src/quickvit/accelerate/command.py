@@ -20,7 +20,7 @@ from quickvit.export.model import Exporter
 from quickvit.files import atomic_write, write_text
 from quickvit.inference.cascade import open_engine
 from quickvit.inference.onnx import OnnxEngine
-from quickvit.messages import UserError, notice
+from quickvit.messages import UserError, first_line, notice
 from quickvit.origin import stamp
 from quickvit.processes import ProcessGroup
 from quickvit.runtime import Runtime
@@ -117,8 +117,8 @@ def _int8(
     try:
         exporter = Exporter.prepare(first, "int8", values["data_dir"], ScanOptions.of(values))
         return make_int8(search, plan, first, exporter, checking)
-    except UserError as error:
-        notice(f"There is no int8 file this time: {error}")
+    except Exception as error:  # the exporter may raise anything for a user's own layers, and fast.pth is still good
+        notice(f"There is no int8 file this time: {first_line(error)}")
         return None
 
 

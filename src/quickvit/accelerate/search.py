@@ -27,7 +27,6 @@ from quickvit.model.cost import multiply_adds
 from quickvit.runtime import Runtime
 from quickvit.training.calibration import calibrate
 from quickvit.training.validation import Observer
-from quickvit.transfer.planner import DEVICE_BUDGETS
 
 ORIGINAL = "the original"
 MIN_SPEEDUP = 1.1
@@ -35,7 +34,8 @@ TIMING_NOISE = 1.03  # among plans this close to the fastest, the best worst cas
 
 # The budget for training. A cheap original has a cheap student, which needs more epochs.
 MULTIPLY_ADDS_A_PHOTO, MIN_PASSES, MAX_PASSES = 12e9, 1.5, 6  # passes of the original over the training photos
-MAX_TRAINING_PHOTOS, MAX_EPOCHS = 3000, 20
+MAX_TRAINING_PHOTOS, MAX_EPOCHS = 3000, 30
+GPU_SCALE = 4  # times the budget, and the photos
 TRYOUT_SHARE = 0.3  # of the budget, which the students divide among them
 
 # Costs, as shares of the original's multiply-adds.
@@ -94,7 +94,7 @@ class Accelerator:
         self.reference = Reference(logits, labels, checking.families, checking.photos, data.is_imbalanced)
 
     def search(self, students: list[Student], max_loss: float, flip: bool, seed: int) -> Search:
-        original, data, scale = self.original, self.data, DEVICE_BUDGETS[self.runtime.device.type]
+        original, data, scale = self.original, self.data, 1 if self.runtime.device.type == "cpu" else GPU_SCALE
         train = data.train.subset(some_of(data.train, scale * MAX_TRAINING_PHOTOS, data.is_imbalanced, seed))
         chances = np.sqrt(train.balanced_chances) / np.sqrt(train.balanced_chances).sum()
         loader = Loader(train.photos, self.runtime)
@@ -102,12 +102,12 @@ class Accelerator:
         budget = scale * float(np.clip(MULTIPLY_ADDS_A_PHOTO, MIN_PASSES * self.cost, MAX_PASSES * self.cost))
 
         notice(f"2 of 4: trying {len(students)} students briefly.")
-        tried = [self._try_student(distiller, each, TRYOUT_SHARE * budget / len(students)) for each in students]
+        tried = [self._try_student(distiller, each, budget, TRYOUT_SHARE / len(students)) for each in students]
         student, projection, trial = min(tried, key=lambda result: result[2].divergence)
 
         cost = np.clip(COST_PER_UNSURE_PHOTO * self._share_passed_on(trial, SLACK * max_loss), MIN_COST, MAX_COST)
         grids = sorted({grid_for(student.backbone, step * cost * self.cost) for step in COST_STEPS})
-        epochs = _epochs(student, grids, (1 - TRYOUT_SHARE) * budget)
+        epochs = (1 - TRYOUT_SHARE) * _epochs(student, grids, budget)
         notice(f"3 of 4: distilling the best one ({student.name}) at {len(grids)} sizes, for {epochs:.1f} epochs.")
         student = distiller.train(student, projection, grids, epochs)
 
@@ -131,10 +131,12 @@ class Accelerator:
         probabilities, speed = timed_pass(engine, photos.read(in_batches(np.arange(len(photos)), engine.batch_size)))
         return self._scores(fast, probabilities), speed
 
-    def _try_student(self, distiller: Distiller, student: Student, budget: float) -> tuple[Student, nn.Linear, Trial]:
+    def _try_student(
+        self, distiller: Distiller, student: Student, budget: float, share: float
+    ) -> tuple[Student, nn.Linear, Trial]:
         grid = grid_for(student.backbone, TRYOUT_COST * self.cost)
         projection = distiller.fit_projection(student, grid)
-        student = distiller.train(student, projection, [grid], _epochs(student, [grid], budget))
+        student = distiller.train(student, projection, [grid], share * _epochs(student, [grid], budget))
         model = distiller.classifier(student, projection, grid)
         trial = self._trial(_name(student.name, model), model)[1]
         notice(f"  {trial.name}: its answers diverge from the original's by {trial.divergence:.3f}")
