@@ -99,9 +99,24 @@ def test_when_nothing_meets_the_budget_it_says_so_and_writes_nothing(clone):
 def test_an_int8_file_that_breaks_the_bound_is_not_written(clone, trained, monkeypatch):
     monkeypatch.setattr("quickvit.export.model.quantise", lambda scorer, _: scorer.model.head.weight.data.zero_())
     monkeypatch.setattr("quickvit.export.model.MAX_SHIFT", 1.0)  # so that only the loss bound can object
+    replace(Checkpoint.load(trained / "weights/best.pth"), threshold=0.0).save(Path("fast.pth"))
+    Path("fast-int8.onnx").write_text("from an earlier search, with a larger loss")
     outcome = clone.run("tools", "accelerate", weights=trained / "weights/best.pth", max_loss=15, out="fast.pth")
     assert outcome.status == 0 and "would lose too much" in outcome.err, outcome.err
     assert Path("fast.pth").exists() and not Path("fast-int8.onnx").exists()
+
+
+@pytest.mark.usefixtures("timed_by_size")
+def test_the_originals_own_export_is_not_overwritten(clone, trained):
+    Path("model-int8.onnx").write_text("mine")
+    outcome = clone.run("tools", "accelerate", weights=trained / "weights/best.pth", max_loss=15, out="model.pth")
+    assert outcome.status == 0 and Path("model-int8.onnx").read_text() == "mine"
+
+
+def test_a_val_of_a_few_clips_proves_nothing(clone):
+    write_set("data", ("ant", "bee"), train=10, val=20)
+    clone.train(group="(val/[a-z]+)|(train/.*)")
+    clone.run("tools", "accelerate", max_loss=20).fails_with("only 2 groups")
 
 
 @pytest.mark.usefixtures("timed_by_size")

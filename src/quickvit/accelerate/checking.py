@@ -16,7 +16,7 @@ from quickvit.data.loader import in_batches
 from quickvit.data.scan.tree import photo_tree
 from quickvit.messages import UserError, notice
 
-MAX_PHOTOS = 2000  # of val, and again of the unlabelled ones
+MAX_PHOTOS = 2000  # of val, and again of the unlabelled ones, unless the loss bound needs more
 ENOUGH_IMAGES, MAX_VIEWS = 600, 3
 
 
@@ -28,28 +28,31 @@ class CheckingSet:
     photos: int  # different ones
 
     @classmethod
-    def of_val(cls, data: Datasets, seed: int) -> "CheckingSet":
-        chosen = some_of(data.val, MAX_PHOTOS, data.is_imbalanced, seed)
+    def of_val(cls, data: Datasets, limit: int, seed: int) -> "CheckingSet":
+        chosen = some_of(data.val, limit, data.is_imbalanced, seed)
         val = data.val.subset(chosen)
         return cls(val, [val.photos], data.families("val")[chosen], len(val))
 
-    def with_unlabelled(self, folder: str, data: Datasets, cache: Cache, seed: int) -> "CheckingSet":
+    def with_unlabelled(self, folder: str, data: Datasets, cache: Cache, limit: int, seed: int) -> "CheckingSet":
         """Both models would agree on a photo that they had learned, so those and their twins are left out."""
         paths = sorted(photo_tree(folder, Findings()).all_photos())
-        paths = sorted(random.Random(seed).sample(paths, min(len(paths), MAX_PHOTOS)))
+        paths = sorted(random.Random(seed).sample(paths, min(len(paths), limit)))
         photos, _ = cache.photos("unlabelled", paths, self.val.photos.view)
         if not len(photos):
             raise UserError(f"--unlabelled is {folder}, which holds no readable photo.")
-        known = len(data.train) + len(data.val)
-        everything = [data.train.photos, data.val.photos, photos]
-        found = Found.relate(everything, np.zeros(known + len(photos), np.int64), [], cache, data.seen)
+        splits = [split.photos for split in data.splits.values()]  # test too, which must not choose the threshold
+        known = sum(map(len, splits))
+        found = Found.relate([*splits, photos], np.zeros(known + len(photos), np.int64), [], cache, data.seen)
         rows = np.arange(known, len(found.paths))
-        rows = np.setdiff1d(rows, list(found.flattering(rows, np.arange(known))))
-        rows = rows[np.unique(found.copies[rows], return_index=True)[1]]
+        rows = np.setdiff1d(rows[found.copies[rows] == rows], list(found.flattering(rows, np.arange(known))))
+        rows = rows[~np.isin(found.digests[rows], found.digests[:known])]
         if not len(rows):
-            raise UserError(f"every photo in {folder} is already a training or val photo. --unlabelled needs new ones.")
+            raise UserError(f"every photo in {folder} is already in train, val or test. --unlabelled needs new ones.")
         notice(f"Using {len(rows):,} of {len(paths):,} unlabelled photos; copies and unreadable ones are left out.")
-        families = np.concatenate([self.families, self.families.max() + 1 + found.groups[rows]])
+        groups = dict(zip(found.paths, found.groups.tolist(), strict=True))
+        of_val = {groups[path]: family for path, family in zip(self.val.photos.paths, self.families, strict=True)}
+        unused = self.families.max() + 1
+        families = np.append(self.families, [of_val.get(group, unused + group) for group in found.groups[rows]])
         return CheckingSet(self.val, [*self.parts, photos.subset(rows - known)], families, self.photos + len(rows))
 
     def with_views(self, flip: bool, seed: int) -> "CheckingSet":

@@ -20,6 +20,7 @@ from quickvit.inference.onnx import OnnxEngine
 from quickvit.messages import UserError
 
 MAX_SLOWDOWN = 1.5  # from the higher threshold. Past this, it takes back most of what int8 gives
+MIN_SPEEDUP_LEFT = 1.3  # for the .pth, at that threshold
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ def make_int8(search: Search, plan: Plan, first: Checkpoint, exporter: Exporter,
     if plan.second or not own_plan.is_within:
         own_plan = planner.plan(cheap, try_stage(second.name, search.models[second.name]), plan.threshold)
     shared = planner.plan(plan.first, second, own_plan.threshold) if own_plan.threshold else plan
-    if not (own_plan.is_within and shared.is_within) or shared.seconds > MAX_SLOWDOWN * plan.seconds:
+    slowest = max(plan.seconds, min(MAX_SLOWDOWN * plan.seconds, search.original_seconds / MIN_SPEEDUP_LEFT))
+    if not (own_plan.is_within and shared.is_within) or shared.seconds > slowest:
         raise UserError("in int8, this model would lose too much.")
     fast = search.with_plan(first, shared)
     return Int8Model(shared, own_plan, exporter.checked(fast, graphs[: len(fast.stages)])[0])

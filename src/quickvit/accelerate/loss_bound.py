@@ -127,9 +127,11 @@ def loss_bounds(losses: np.ndarray, reference: Reference) -> np.ndarray:
     order = reference.families.argsort()
     starts = np.unique(reference.families[order], return_index=True)[1]
     means, unseen = losses.mean(axis=1), UNSEEN_LOSS / reference.photos
-    surprises = np.add.reduceat(losses[:, order] - means[:, None], starts, axis=1) / len(order)
+    surprises = (losses[:, order] - means[:, None]) / len(order)
+    by_family = (np.add.reduceat(surprises, starts, axis=1) ** 2).sum(axis=1) * len(starts) / (len(starts) - 1)
+    variances = np.maximum(by_family, (surprises**2).sum(axis=1))  # a few families may agree by luck
     weight = typical_weight(reference.class_counts, reference.is_balanced)
-    return means + unseen + STANDARD_ERRORS * np.sqrt((surprises**2).sum(axis=1) + (weight * unseen) ** 2)
+    return means + unseen + STANDARD_ERRORS * np.sqrt(variances + (weight * unseen) ** 2)
 
 
 def photos_needed(max_loss: float, weight: float) -> int:
