@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from harness import REPO, as_flags, print_table, run_python
@@ -53,7 +54,7 @@ def kept_answers(path: Path, work_out: Callable[[], list[str]]) -> list[str]:
 
 
 def our_answers(weights: Path, photos: list[Path]) -> list[str]:
-    return [each.label for each in Classifier.load(weights, "cpu").predict(photos)]
+    return [getattr(each, "label", "") for each in Classifier.load(weights, "cpu").stream(photos)]  # "" if unreadable
 
 
 def peer_answers(peer: str, run: Path, photos: list[Path], seconds: float, flip: bool) -> list[str]:
@@ -136,16 +137,18 @@ def plot(results: Mapping[str, Mapping[str, Figures]], path: Path) -> None:
     columns = min(3, len(results))
     rows = -(-len(results) // columns)
     figure = Figure(figsize=(3.2 * columns, 0.6 + 2.3 * rows), layout="constrained")
-    drawn = {}
+    drawn: dict[str, Any] = {}
     for place, (title, figures) in enumerate(results.items(), start=1):
         axes = figure.add_subplot(rows, columns, place, title=title, xscale="log", xlim=(0.5, 200))
         for number, name in enumerate((*OURS, *MOBILE)):
             if each := figures.get(name):
                 style = f"C{number}{'o' if name in OURS else 's'}"
-                drawn[name] = axes.errorbar(each.one_photo, each.accuracy[0], each.accuracy[1:].std(), fmt=style)
+                drawn[name] = axes.errorbar(
+                    each.one_photo, each.accuracy[0], each.accuracy[1:].std(), fmt=style, label=name
+                )
         axes.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
         axes.grid(alpha=0.3)
-    figure.legend(drawn.values(), drawn, loc="outside upper center", ncols=len(drawn), frameon=False)
+    figure.legend(handles=list(drawn.values()), loc="outside upper center", ncols=len(drawn), frameon=False)
     figure.supxlabel("milliseconds for one photo, from its file")
     figure.supylabel("balanced accuracy on test, %, with its standard error")
     figure.savefig(path, metadata={"Date": None})

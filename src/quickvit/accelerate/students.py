@@ -29,8 +29,8 @@ def load_backbone(original: Checkpoint, name: str | None) -> Checkpoint | None:
         if size < MIN_SHRINKAGE * _block_weights(Architecture(224, **SIZES["tiny"])):
             return None
         try:
-            usual = load_pretrained(USUAL_STUDENT)
-            usual.build_model()  # which fails if the user has changed the layers
+            if usual := load_pretrained(USUAL_STUDENT):
+                usual.build_model()  # which fails if the user has changed the layers
             return usual
         except UserError as error:
             notice(f"Going on without a smaller student, because {error}")
