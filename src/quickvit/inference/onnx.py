@@ -17,7 +17,8 @@ from quickvit.task import stored_task
 FORMAT_VERSION = 2
 METADATA_KEY, SEEN_KEY = "quickvit", "quickvit_seen"
 INPUT, OUTPUT, UNFAMILIAR = "pixels", "probabilities", "unfamiliar"
-PHOTOS_A_RUN, RUNS_A_CORE = 2, 4
+PIXELS_A_RUN, MIN_PHOTOS_A_RUN, MAX_PHOTOS_A_RUN = 192**2, 2, 16  # small images share the cost of reading the weights
+RUNS_A_CORE = 4
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 NO_CUDA = 'ONNX Runtime could not start CUDA. Check nvidia-smi, and run: pip install "onnxruntime-gpu[cuda,cudnn]"'
 
@@ -36,7 +37,6 @@ class OnnxEngine:
         session = self._open_on_gpu(device) if lists_cuda and device != "cpu" else None
         self.on_gpu = session is not None
         self.place = f"{'cuda' if self.on_gpu else 'cpu'}, in ONNX Runtime"
-        self.batch_size = 64 if self.on_gpu else self.cores * RUNS_A_CORE * PHOTOS_A_RUN
         try:
             self.session = session or self._open(threads=self.cores)
         except Exception as error:  # its errors share no base class
@@ -59,6 +59,10 @@ class OnnxEngine:
             self.made_from: str | None = metadata.get("made_from")
         except (KeyError, ValueError, TypeError) as error:
             raise UserError(f"{name} is not from quickvit: it has no class names. Use tools.py export.") from error
+        self.photos_a_run = min(
+            max(PIXELS_A_RUN // self.preprocessing.image_size**2, MIN_PHOTOS_A_RUN), MAX_PHOTOS_A_RUN
+        )
+        self.batch_size = 64 if self.on_gpu else self.cores * RUNS_A_CORE * self.photos_a_run
 
     def __reduce__(self) -> tuple[type["OnnxEngine"], tuple[bytes, str]]:
         """A session cannot be pickled, so a copy opens its own."""
@@ -70,10 +74,10 @@ class OnnxEngine:
         return SeenPhotos.from_text(text) if text else SeenPhotos(is_complete=False)  # format 1
 
     def __call__(self, pixels: np.ndarray) -> Answers:
-        if self.on_gpu or len(pixels) < self.cores * PHOTOS_A_RUN:
+        if self.on_gpu or len(pixels) < self.cores * self.photos_a_run:
             return self.run_whole(pixels)
         # With enough photos to go round, cores that each take their own never wait for one another.
-        parts = np.array_split(pixels, len(pixels) // PHOTOS_A_RUN)
+        parts = np.array_split(pixels, len(pixels) // self.photos_a_run)
         return Answers.join(ordered_map(partial(_run, self._one_thread_session), parts, self.cores))
 
     def embed(self, pixels: np.ndarray) -> np.ndarray:
