@@ -85,9 +85,9 @@ def run_accelerate(args: argparse.Namespace) -> None:
             f"timed on val, that is {speedup:.2f}x as fast. Under {MIN_SPEEDUP}x is not worth a loss, so nothing was "
             "written. Allow more, or try export --int8."
         )
-    if is_int8_ours:
-        int8_file.unlink(missing_ok=True)  # it belongs to the model that is being replaced, and to its loss bound
     fast.save(out)
+    if is_int8_ours:
+        int8_file.unlink(missing_ok=True)  # it belongs to the model that was just replaced, and to its loss bound
     lines = [f"- The original: val {search.original_scores}", f"{_gain(out, speedup, plan)}; val {scores}"]
     if int8:
         with atomic_write(int8_file) as file:

@@ -65,11 +65,11 @@ class Distiller:
     def __init__(self, original: Checkpoint, loader: Loader, chances: np.ndarray | None, flip: bool, seed: int) -> None:
         self.original, self.loader, self.chances, self.flip = original, loader, chances, flip
         self.runtime, self.rng = loader.runtime, np.random.default_rng(seed)
-        self.targets = features_of(original, loader)
+        self.targets = Observer.of(original, self.runtime).features(loader)
 
     def fit_projection(self, student: Student, grid_size: int) -> nn.Linear:
         """By ridge regression. For the original's own weights, only what the smaller image changes is fitted."""
-        features = features_of(at_grid(student.backbone, grid_size), self.loader).double()
+        features = Observer.of(at_grid(student.backbone, grid_size), self.runtime).features(self.loader).double()
         start = torch.eye(self.targets.shape[1], features.shape[1]).double() * student.is_original
         targets, centred = self.targets.double(), features - features.mean(dim=0)
         covariance = centred.T @ centred
@@ -124,7 +124,3 @@ class Distiller:
         if self.chances is not None:
             return self.rng.choice(count, wanted, p=self.chances)
         return np.concatenate([self.rng.permutation(count) for _ in range(math.ceil(wanted / count))])[:wanted]
-
-
-def features_of(checkpoint: Checkpoint, loader: Loader) -> Tensor:
-    return Observer.of(checkpoint, loader.runtime).features(loader)

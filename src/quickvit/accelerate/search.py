@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quickvit.accelerate.checking import CheckingSet, some_of
-from quickvit.accelerate.distillation import Distiller, features_of
+from quickvit.accelerate.distillation import Distiller
 from quickvit.accelerate.loss_bound import Plan, Planner, Reference, Trial, make_trial
 from quickvit.accelerate.stage import at_grid, grid_for
 from quickvit.accelerate.students import Student
@@ -172,7 +172,8 @@ class Accelerator:
         return calibrated, make_trial(name, logits / temperature, task, self.reference)
 
     def _logits(self, model: Checkpoint) -> Tensor:
-        features = torch.cat([features_of(model, loader) for loader in self.loaders])
+        observer = Observer.of(model, self.runtime)
+        features = torch.cat([observer.features(loader) for loader in self.loaders])
         return F.linear(features, model.model["head.weight"], model.model["head.bias"]) / model.temperature
 
     def _scores(self, model: Checkpoint, probabilities: np.ndarray) -> Scores:
