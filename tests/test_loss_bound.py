@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from quickvit.accelerate.loss_bound import Planner, Reference, loss_bounds, make_trial, photos_needed
+from quickvit.accelerate.loss_bound import Planner, Reference, Trial, loss_bounds, make_trial, photos_needed
 from quickvit.inference.cascade import margin
 from quickvit.task import SingleLabel
 
@@ -106,3 +106,19 @@ def test_on_balanced_accuracy_a_stage_cannot_give_up_a_rare_class():
     assert plans[0].is_within and not plans[1].is_within
     assert [plan.val_loss for plan in plans] == pytest.approx([0.003, 0.15])
     assert plans[1].expected_loss == pytest.approx(0.15, abs=0.02)
+
+
+def test_a_threshold_is_judged_with_its_neighbours_and_not_with_far_higher_ones():
+    reference, margins = reference_for(torch.zeros(400, 2), torch.arange(400) % 2), np.linspace(0.01, 1, 400)
+    original = Trial(5, 0.0, margins, np.zeros(400), np.zeros(400))
+
+    def passed_on(gains, losses):
+        """The student gains on one run of photos, and loses on another."""
+        expected = np.zeros(400)
+        expected[gains], expected[losses] = -1, 0.5
+        plan = Planner(reference, SECONDS, 0.01).plan(Trial(0, 0.0, margins, expected, np.zeros(400)), original)
+        assert plan.is_within
+        return plan.passed_on
+
+    assert passed_on(gains=slice(200, 240), losses=slice(300, 310)) == 0
+    assert passed_on(gains=slice(0, 20), losses=slice(100, 110)) > 0.25  # there, only the lowest few are within

@@ -42,11 +42,12 @@ def make_int8(search: Search, plan: Plan, first: Checkpoint, exporter: Exporter,
         logits = chances.logit(1e-7) if stage.task.is_multi_label else chances.clamp(min=1e-30).log()
         return make_trial(name, logits, stage.task, planner.reference)
 
-    own_plan = planner.plan(cheap := try_stage(plan.first.name, first), None)
-    second = plan.second or search.trials[ORIGINAL]
+    own_plan, shared = planner.plan(cheap := try_stage(plan.first.name, first), None), plan
     if plan.second or not own_plan.is_within:
-        own_plan = planner.plan(cheap, try_stage(second.name, search.models[second.name]), plan.threshold)
-    shared = planner.plan(plan.first, second, own_plan.threshold) if own_plan.threshold else plan
+        second = plan.second or search.trials[ORIGINAL]
+        costly = try_stage(second.name, search.models[second.name])
+        while (own_plan := planner.plan(cheap, costly, shared.threshold)).threshold > shared.threshold:
+            shared = planner.plan(plan.first, second, own_plan.threshold)
     slowest = max(plan.seconds, min(MAX_SLOWDOWN * plan.seconds, search.original_seconds / MIN_SPEEDUP_LEFT))
     if not (own_plan.is_within and shared.is_within) or shared.seconds > slowest:
         raise UserError("in int8, this model would lose too much.")

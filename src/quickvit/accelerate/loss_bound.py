@@ -9,6 +9,7 @@ With several labels a photo, the loss is of mean average precision, as the val l
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import torch
@@ -23,8 +24,9 @@ from quickvit.task import Task
 STANDARD_ERRORS = 2.5  # of margin. The usual 1.6 is too little, since the luckiest of many plans gets picked
 UNSEEN_LOSS = 0.5  # val may hold no costly disagreement by luck, so one more photo with this loss is always counted
 TRUSTS = torch.linspace(0, 0.9, 10)
-TRUST_QUANTILE = 0.02
+TRUST_QUANTILE = 0.05
 THRESHOLDS = 200
+STEADY_THRESHOLDS = 20  # in a row must be within the loss, so that one is not chosen by luck
 PRIOR_ROUNDS = 20
 
 
@@ -146,7 +148,10 @@ class Planner:
     max_loss: float
 
     def plan(self, first: Trial, second: Trial | None, min_threshold: float = 0.0) -> Plan:
-        """A second stage gets the lowest threshold at which this and every higher one is within the loss."""
+        """A second stage gets the lowest threshold that is within the loss, along with the next few above it.
+
+        Much higher ones need not be: a student that is sometimes right where the original is wrong loses that gain.
+        """
         then, thresholds = second or first, np.array([0.0])
         if second:
             steps = np.quantile(first.margins, np.linspace(0, 1, THRESHOLDS + 1)[1:])
@@ -154,7 +159,8 @@ class Planner:
         are_unsure = first.margins < thresholds[:, None]  # [thresholds, rows]
         losses = np.where(are_unsure, then.expected_losses, first.expected_losses)
         bounds = loss_bounds(losses, self.reference)
-        chosen = min(len(thresholds) - 1, np.flatnonzero(bounds > self.max_loss).max(initial=-1) + 1)
+        is_steady = (bounds[start:][:STEADY_THRESHOLDS].max() <= self.max_loss for start in range(len(bounds)))
+        chosen = next(compress(range(len(bounds)), is_steady), -1)
         passed_on, count = are_unsure[chosen].mean(), len(first.real_losses)
         threshold = float(thresholds[chosen]) if passed_on or min_threshold else 0.0
 
