@@ -72,7 +72,7 @@ def load_data(run: Run, image_size: int, start: Checkpoint | None) -> Datasets:
         and settings.training.epochs
         and not (settings.data.rebalance or settings.training.balanced_loss)
     ):
-        notice("--rebalance samples every class equally often.")
+        notice("--balanced-loss makes a rare class count as much as a common one.")
     if not data.seen.is_complete:
         notice(PARTIAL_RECORD)
     if len(set(run.runtime.processes.gather(data.signature))) > 1:
