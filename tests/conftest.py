@@ -17,6 +17,7 @@ from quickvit.settings import load_settings
 
 hypothesis.settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "10"  # for the tests' own hub; a machine may set one too long for a socket
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and one thread adds up in one order
 torch.set_num_threads(1)
 
