@@ -9,7 +9,6 @@ With several labels a photo, the loss is of mean average precision, as the val l
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import compress
 
 import numpy as np
 import torch
@@ -159,8 +158,8 @@ class Planner:
         are_unsure = first.margins < thresholds[:, None]  # [thresholds, rows]
         losses = np.where(are_unsure, then.expected_losses, first.expected_losses)
         bounds = loss_bounds(losses, self.reference)
-        is_steady = (bounds[start:][:STEADY_THRESHOLDS].max() <= self.max_loss for start in range(len(bounds)))
-        chosen = next(compress(range(len(bounds)), is_steady), -1)
+        runs = (bounds[start : start + STEADY_THRESHOLDS] for start in range(len(bounds)))
+        chosen = next((start for start, run in enumerate(runs) if run.max() <= self.max_loss), -1)
         passed_on, count = are_unsure[chosen].mean(), len(first.real_losses)
         threshold = float(thresholds[chosen]) if passed_on or min_threshold else 0.0
 
